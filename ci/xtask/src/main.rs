@@ -1,0 +1,2 @@
+//! Release tasks.
+fn main() {}

@@ -1,0 +1,1 @@
+//! Checks that an NCCL header and library agree.

@@ -1,0 +1,1 @@
+//! The GPU executor of allfold.

@@ -1,0 +1,1 @@
+//! Element types, operators and the reduction order of allfold.

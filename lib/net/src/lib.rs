@@ -1,0 +1,1 @@
+//! Rendezvous, control plane and links of allfold.

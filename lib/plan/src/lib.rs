@@ -1,0 +1,1 @@
+//! Collective algorithms as pure functions to steps, with a cost model and a simulator.
