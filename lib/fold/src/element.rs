@@ -1,0 +1,41 @@
+//! The Rust type for each [`DataType`].
+
+use bytemuck::{Pod, Zeroable};
+use half::{bf16, f16};
+
+use crate::DataType;
+
+/// A Rust type that collectives can carry and reduce.
+pub trait Element: Pod + Send + Sync + sealed::Sealed {
+    /// This type's run-time name.
+    const TYPE: DataType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// The bits of an 8-bit float with 4 exponent and 3 mantissa bits (PyTorch's `float8_e4m3fn`).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct F8E4M3(pub u8);
+
+/// The bits of an 8-bit float with 5 exponent and 2 mantissa bits (PyTorch's `float8_e5m2`).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct F8E5M2(pub u8);
+
+macro_rules! elements {
+    ($($rust:ty => $name:ident),*) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const TYPE: DataType = DataType::$name;
+        }
+    )*};
+}
+
+elements!(
+    i8 => Int8, u8 => Uint8, i32 => Int32, u32 => Uint32, i64 => Int64, u64 => Uint64,
+    f16 => Float16, f32 => Float32, f64 => Float64, bf16 => Bfloat16,
+    F8E4M3 => Float8E4M3, F8E5M2 => Float8E5M2
+);
