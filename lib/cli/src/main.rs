@@ -1,5 +1,9 @@
 //! The allfold command. Each subcommand is a module with an `Args` and a `run`.
 
+mod check;
+mod config;
+mod prefix;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -13,10 +17,16 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Check(check::Args),
+    Config(config::Args),
+}
 
 fn main() -> ExitCode {
-    let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {};
+    let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
+        Command::Check(args) => check::run(args),
+        Command::Config(args) => config::run(args),
+    };
     outcome.unwrap_or_else(|error| {
         eprintln!("allfold: {error:#}");
         ExitCode::FAILURE

@@ -1,0 +1,21 @@
+# The version is read from allfold.h, so that this file cannot disagree with it.
+# A later release serves whatever an earlier one did.
+file(READ "${CMAKE_CURRENT_LIST_DIR}/../../../include/allfold.h" header)
+set(numbers "")
+foreach(part MAJOR MINOR PATCH)
+  string(REGEX MATCH "#define ALLFOLD_${part} +([0-9]+)" line "${header}")
+  list(APPEND numbers "${CMAKE_MATCH_1}")
+endforeach()
+string(REPLACE ";" "." PACKAGE_VERSION "${numbers}")
+
+set(PACKAGE_VERSION_COMPATIBLE TRUE)
+if(PACKAGE_VERSION VERSION_LESS PACKAGE_FIND_VERSION)
+  set(PACKAGE_VERSION_COMPATIBLE FALSE)
+elseif(PACKAGE_FIND_VERSION_RANGE_MAX STREQUAL "INCLUDE" AND PACKAGE_VERSION VERSION_GREATER PACKAGE_FIND_VERSION_MAX)
+  set(PACKAGE_VERSION_COMPATIBLE FALSE)
+elseif(PACKAGE_FIND_VERSION_RANGE_MAX STREQUAL "EXCLUDE" AND NOT PACKAGE_VERSION VERSION_LESS PACKAGE_FIND_VERSION_MAX)
+  set(PACKAGE_VERSION_COMPATIBLE FALSE)
+endif()
+if(PACKAGE_VERSION VERSION_EQUAL PACKAGE_FIND_VERSION)
+  set(PACKAGE_VERSION_EXACT TRUE)
+endif()

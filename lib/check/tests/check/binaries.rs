@@ -1,0 +1,49 @@
+//! A framework's binary against the library that it would load.
+
+use allfold_check::Check;
+use allfold_check::Verdict::{Agree, Disagree, Unknown};
+
+use crate::expect;
+use crate::fixture::{Tree, text};
+use crate::libraries::make_foreign;
+
+#[test]
+fn every_symbol_that_it_binds_must_be_exported() {
+    let tree = Tree::new();
+    let library = tree.install("p", [2, 18, 1]).join("lib/libnccl.so.2");
+    let check = |source: &str| {
+        Check::new().library(&library).binary(tree.shared("torch.so", source, &[text(&library)]))
+    };
+    let calls = |declaration: &str| {
+        format!(
+            "{declaration} int ncclAllReduce(); int f() {{ return ncclAllReduce() + ncclCommShrink(); }}"
+        )
+    };
+    expect(
+        check(&calls("int ncclCommShrink();")),
+        Disagree,
+        &["torch.so needs", "does not export: ncclCommShrink"],
+    );
+    expect(
+        check(&calls("__attribute__((weak)) int ncclCommShrink();")),
+        Agree,
+        &["binds 1 NCCL symbols"],
+    );
+    expect(check(&calls("int ncclCommShrink() { return 0; }")), Agree, &[]);
+}
+
+#[test]
+fn it_must_want_this_abi_on_this_cpu() {
+    let tree = Tree::new();
+    let check = Check::new().prefix(tree.install("p", [2, 18, 1]));
+    let old = tree.shared("old.so", "", &["-Wl,-soname,libnccl.so.1"]);
+    expect(
+        check.clone().binary(tree.shared("caffe.so", "", &[text(&old)])),
+        Disagree,
+        &["loads libnccl.so.1"],
+    );
+    let foreign = tree.shared("foreign.so", "", &[]);
+    make_foreign(&foreign);
+    expect(check.clone().binary(foreign), Disagree, &["is for powerpc64"]);
+    expect(check.binary(tree.write("train.py", "import torch")), Unknown, &["not an ELF file"]);
+}
