@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use crate::DataType;
+use crate::{DataType, Form, Operator, Output, Reduction, Source};
 
 /// A Rust type that collectives can carry and reduce.
 pub trait Element: Pod + Send + Sync + sealed::Sealed {
@@ -24,6 +24,34 @@ pub struct F8E4M3(pub u8);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct F8E5M2(pub u8);
+
+macro_rules! conversions {
+    ($($type:ty),*) => {$(
+        impl $type {
+            /// Rounds to nearest-even. Too large a value, even infinity, becomes the largest finite one.
+            pub fn from_f32(value: f32) -> Self {
+                convert::<Self, _, _>(value, Form::Partial, Output::Final)
+            }
+
+            /// The exact value.
+            pub fn to_f32(self) -> f32 {
+                convert::<Self, _, _>(self, Form::Input, Output::Partial)
+            }
+        }
+    )*};
+}
+
+conversions!(F8E4M3, F8E5M2);
+
+/// A conversion between `T` and its accumulator is a fold of one source.
+fn convert<T: Element, From: Pod, To: Pod>(value: From, form: Form, output: Output) -> To {
+    let mut result = To::zeroed();
+    let source = Source { data: (&raw const value).cast(), form, level: 0 };
+    let reduction = Reduction::new(T::TYPE, Operator::Sum, 1, [0; 8]);
+    // SAFETY: both callers pass one element of `form`, and ask for one of `output`.
+    unsafe { reduction.fold(&[source], output, &[(&raw mut result).cast()], 1) };
+    result
+}
 
 macro_rules! elements {
     ($($rust:ty => $name:ident),*) => {$(

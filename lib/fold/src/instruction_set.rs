@@ -1,0 +1,101 @@
+//! Compiles the kernels for each instruction set, and finds the sets that this CPU has.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+use crate::{
+    F8E4M3, F8E5M2,
+    copy::stream_lines,
+    format::Format,
+    kernel::{Fold, Job, Kernel, MAX, MIN, PROD, SUM},
+    vector,
+};
+
+/// An instruction set that this CPU has. All of them give the same bits.
+#[derive(Clone, Copy)]
+pub struct InstructionSet(pub(crate) &'static Kernels);
+
+pub(crate) struct Kernels {
+    name: &'static str,
+    is_available: fn() -> bool,
+    /// By the codes of the type and of one of the first four operators.
+    pub(crate) folds: [[Kernel; 4]; 12],
+    pub(crate) stream_lines: unsafe fn(*const u8, *mut u8, usize),
+}
+
+macro_rules! kernels {
+    ($name:literal, $register:ty, $per_tile:literal, $detect:ident $(, $feature:tt)*) => {{
+        $(#[target_feature(enable = $feature)])*
+        unsafe fn tiles<T: Format, const OP: u8>(job: &Job, start: usize, end: usize) {
+            // SAFETY: the same contract.
+            unsafe { Fold::<$register, T, OP, $per_tile>::tiles(job, start, end) }
+        }
+        $(#[target_feature(enable = $feature)])*
+        unsafe fn edge<T: Format, const OP: u8>(job: &Job, start: usize, end: usize) {
+            // SAFETY: the same contract.
+            unsafe { Fold::<$register, T, OP, 1>::edge(job, start, end) }
+        }
+        $(#[target_feature(enable = $feature)])*
+        unsafe fn lines(source: *const u8, destination: *mut u8, bytes: usize) {
+            // SAFETY: the same contract.
+            unsafe { stream_lines::<$register>(source, destination, bytes) }
+        }
+        const fn of<T: Format>() -> [Kernel; 4] {
+            let tile = Fold::<$register, T, SUM, $per_tile>::TILE;
+            [
+                Kernel { tiles: tiles::<T, SUM>, edge: edge::<T, SUM>, tile },
+                Kernel { tiles: tiles::<T, PROD>, edge: edge::<T, PROD>, tile },
+                Kernel { tiles: tiles::<T, MAX>, edge: edge::<T, MAX>, tile },
+                Kernel { tiles: tiles::<T, MIN>, edge: edge::<T, MIN>, tile },
+            ]
+        }
+        Kernels {
+            name: $name,
+            is_available: || true $(&& std::arch::$detect!($feature))*,
+            folds: [
+                of::<i8>(), of::<u8>(), of::<i32>(), of::<u32>(), of::<i64>(), of::<u64>(),
+                of::<f16>(), of::<f32>(), of::<f64>(), of::<bf16>(), of::<F8E4M3>(), of::<F8E5M2>(),
+            ],
+            stream_lines: lines,
+        }
+    }};
+}
+
+/// The fastest comes first.
+static ALL: &[Kernels] = &[
+    #[cfg(target_arch = "x86_64")]
+    kernels! {
+        "avx512", vector::avx512::Avx512, 4,
+        is_x86_feature_detected, "avx512f", "avx512bw", "avx512dq", "avx512vl"
+    },
+    #[cfg(target_arch = "x86_64")]
+    kernels! { "avx2", vector::avx2::Avx2, 4, is_x86_feature_detected, "avx2", "f16c" },
+    #[cfg(target_arch = "aarch64")]
+    kernels! { "neon", vector::neon::Neon, 8, is_aarch64_feature_detected, "neon" },
+    kernels! { "portable", vector::Portable, 1, needs_no_feature },
+];
+
+impl InstructionSet {
+    /// Every set that this CPU has, the fastest first and the portable one last.
+    pub fn available() -> impl Iterator<Item = Self> {
+        ALL.iter().filter(|kernels| (kernels.is_available)()).map(Self)
+    }
+
+    /// The set that reductions use.
+    pub fn best() -> Self {
+        Self::available().next().expect("the portable set is always available")
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.0.name)
+    }
+}
+
+impl fmt::Debug for InstructionSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
