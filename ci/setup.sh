@@ -1,0 +1,31 @@
+# shellcheck shell=bash
+# Sourced by every stage: strict mode, the repository root, and ways to install what a stage needs.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/allfold
+mkdir -p "$CACHE"
+
+# need_apt PACKAGE...: install those of the Debian packages that are missing.
+need_apt() {
+    local package missing=() as_root=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || as_root=(sudo)
+    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600)
+    "${apt[@]}" update
+    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# need_pip REQUIREMENT...: install into a virtual environment of our own, and put that on PATH.
+need_pip() {
+    local venv=$CACHE/venv
+    if [[ ! -x $venv/bin/pip ]]; then
+        python3 -c 'import ensurepip' 2>/dev/null || need_apt python3 python3-venv
+        python3 -m venv --clear "$venv"
+    fi
+    "$venv/bin/pip" install --quiet "$@"
+    [[ $PATH == "$venv/bin:"* ]] || PATH=$venv/bin:$PATH
+}

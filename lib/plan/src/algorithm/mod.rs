@@ -1,0 +1,113 @@
+//! The algorithms, each a pure function from a request and a rank to that rank's plan.
+
+mod all_gather;
+mod builder;
+mod direct;
+mod hierarchy;
+mod reduce_scatter;
+mod relay;
+mod split;
+mod tree;
+
+use std::fmt;
+
+use crate::{Call, Kind, Limits, Plan, Topology};
+use builder::Builder;
+
+/// What a plan depends on, besides the algorithm and the topology.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    /// The collective.
+    pub kind: Kind,
+    /// Its root, or 0.
+    pub root: u32,
+    /// Whether inputs are multiplied before they travel, as only their own rank knows by what.
+    pub premultiplied: bool,
+}
+
+impl From<&Call> for Request {
+    #[inline]
+    fn from(call: &Call) -> Self {
+        Self { kind: call.kind, root: call.root(), premultiplied: call.is_premultiplied() }
+    }
+}
+
+/// A way to run a collective. A radix is a power of two: the most sources of one fold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// Every block goes straight to the rank that needs it.
+    Direct,
+    /// Whole windows are folded up a tree. With one level this is the one-shot exchange.
+    Tree {
+        /// The most children of a node of the tree.
+        radix: u32,
+    },
+    /// Ranks fold a share of the window each, level by level, then gather the shares.
+    Split {
+        /// The most groups that one level merges.
+        radix: u32,
+    },
+    /// Each block crosses the network once per node, or per aligned block of ranks in a reduction.
+    ByNode,
+    /// A broadcast is passed on along a tree; a fan-out of 1 makes it a chain.
+    Relay {
+        /// The most children of a station.
+        fan_out: u32,
+        /// Whether a station is a node, whose leader serves its other ranks, or a single rank.
+        by_node: bool,
+    },
+}
+
+impl Algorithm {
+    /// The algorithms that can run `kind`, without those that `topology` makes equal to another.
+    pub fn candidates(kind: Kind, topology: &Topology) -> Vec<Self> {
+        let ranks = topology.ranks();
+        let radices = [64, 16, 8].into_iter().filter(|&radix| radix == 8 || radix / 2 < ranks);
+        let trees = radices.clone().map(|radix| Self::Tree { radix });
+        let has_nodes = topology.nodes().len() > 1 && topology.largest_node() > 1;
+        match kind {
+            Kind::Barrier => trees.collect(),
+            Kind::AllReduce | Kind::Reduce => {
+                trees.chain(radices.map(|radix| Self::Split { radix })).collect()
+            }
+            Kind::AllGather | Kind::ReduceScatter if has_nodes => vec![Self::Direct, Self::ByNode],
+            Kind::Broadcast => [(8, true), (2, true), (1, true), (1, false)]
+                .map(|(fan_out, by_node)| Self::Relay { fan_out, by_node })
+                .to_vec(),
+            Kind::Send | Kind::Receive => Vec::new(),
+            _ => vec![Self::Direct],
+        }
+    }
+
+    /// The plan of `rank`, where this is one of the [candidates](Self::candidates) for the request.
+    pub fn plan(self, request: Request, rank: u32, topology: &Topology, limits: Limits) -> Plan {
+        let mut builder = Builder::new(self, request, rank, topology, limits);
+        match (self, request.kind) {
+            (Self::Tree { radix }, _) => tree::build(&mut builder, radix),
+            (Self::Split { radix }, _) => split::build(&mut builder, radix),
+            (Self::Relay { fan_out, by_node }, _) => relay::build(&mut builder, fan_out, by_node),
+            (Self::ByNode, Kind::AllGather) => all_gather::build(&mut builder),
+            (Self::ByNode, _) => reduce_scatter::build(&mut builder),
+            (Self::Direct, _) => direct::build(&mut builder),
+        }
+        builder.finish()
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Direct => f.write_str("direct"),
+            Self::Tree { radix } => write!(f, "tree of radix {radix}"),
+            Self::Split { radix } => write!(f, "split of radix {radix}"),
+            Self::ByNode => f.write_str("by node"),
+            Self::Relay { fan_out, by_node } => {
+                write!(
+                    f,
+                    "relay between {} with fan-out {fan_out}",
+                    if *by_node { "nodes" } else { "ranks" }
+                )
+            }
+        }
+    }
+}

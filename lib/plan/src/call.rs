@@ -1,0 +1,176 @@
+//! One rank's arguments to one operation, with NCCL's meaning of counts and of "in place".
+
+use std::fmt;
+
+use allfold_fold::{DataType, Operator};
+
+/// Which operation a call asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Kind {
+    /// Every rank gets the reduction of all inputs.
+    AllReduce,
+    /// The root gets the reduction of all inputs.
+    Reduce,
+    /// Every rank gets the root's input.
+    Broadcast,
+    /// Every rank gets all inputs, in rank order.
+    AllGather,
+    /// Rank `r` gets block `r` of the reduction of all inputs.
+    ReduceScatter,
+    /// Rank `r` gets block `r` of every input, in rank order.
+    AllToAll,
+    /// The root gets all inputs, in rank order.
+    Gather,
+    /// Rank `r` gets block `r` of the root's input.
+    Scatter,
+    /// No rank finishes before all have started.
+    Barrier,
+    /// The input goes to a peer.
+    Send,
+    /// The output comes from a peer.
+    Receive,
+}
+
+impl Kind {
+    /// Every kind, in the order of its code.
+    pub const ALL: [Self; 11] = [
+        Self::AllReduce,
+        Self::Reduce,
+        Self::Broadcast,
+        Self::AllGather,
+        Self::ReduceScatter,
+        Self::AllToAll,
+        Self::Gather,
+        Self::Scatter,
+        Self::Barrier,
+        Self::Send,
+        Self::Receive,
+    ];
+
+    /// Whether elements are combined, so that type and operator matter.
+    pub const fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
+    /// Whether [`Call::rank`] is a root.
+    pub const fn has_root(self) -> bool {
+        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether this is a send or a receive, so that [`Call::rank`] is a peer.
+    pub const fn is_transfer(self) -> bool {
+        matches!(self, Self::Send | Self::Receive)
+    }
+
+    /// How many blocks of [`Call::count`] elements a rank reads, and how many it writes.
+    #[inline]
+    pub const fn blocks(self, is_root: bool, ranks: u32) -> (u32, u32) {
+        let at_root = is_root as u32;
+        match self {
+            Self::AllReduce => (1, 1),
+            Self::Reduce => (1, at_root),
+            Self::Broadcast => (at_root, 1),
+            Self::AllGather => (1, ranks),
+            Self::ReduceScatter => (ranks, 1),
+            Self::AllToAll => (ranks, ranks),
+            Self::Gather => (1, at_root * ranks),
+            Self::Scatter => (at_root * ranks, 1),
+            Self::Barrier => (0, 0),
+            Self::Send => (1, 0),
+            Self::Receive => (0, 1),
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::AllReduce => "all-reduce",
+            Self::Reduce => "reduce",
+            Self::Broadcast => "broadcast",
+            Self::AllGather => "all-gather",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::AllToAll => "all-to-all",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::Barrier => "barrier",
+            Self::Send => "send",
+            Self::Receive => "receive",
+        })
+    }
+}
+
+/// Where a call's buffers live. Host and device calls are numbered apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Memory {
+    /// Ordinary memory, moved by the CPU.
+    Host,
+    /// Memory that a GPU moves, in stream order.
+    Device,
+}
+
+/// This rank's multiplier in a pre-multiplied sum: one element of the call's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scalar {
+    /// The element's bytes, first in the array.
+    Value([u8; 8]),
+    /// The address of the element, in the same memory as the buffers. It is read when the call runs.
+    At(usize),
+}
+
+impl Scalar {
+    /// What a call that has no multiplier carries.
+    pub const UNUSED: Self = Self::Value([0; 8]);
+}
+
+/// One rank's arguments to one operation.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    /// The operation.
+    pub kind: Kind,
+    /// The blocks that are read; see [`Kind::blocks`]. May be null where there are none.
+    pub input: *const u8,
+    /// The blocks that are written. May be null where there are none.
+    pub output: *mut u8,
+    /// Elements in one block. A barrier has 0.
+    pub count: usize,
+    /// The type of the elements.
+    pub data_type: DataType,
+    /// How elements are combined, where the kind [reduces](Kind::reduces).
+    pub operator: Operator,
+    /// The multiplier for [`Operator::PreMulSum`].
+    pub scalar: Scalar,
+    /// The root or the peer, where the kind has one.
+    pub rank: u32,
+}
+
+impl Call {
+    /// A block holds fewer bytes than this, so that its size fits a [`crate::Fingerprint`].
+    pub const BYTE_LIMIT: u64 = 1 << 48;
+
+    /// Bytes in one block.
+    #[inline]
+    pub const fn block_bytes(&self) -> usize {
+        self.count * self.data_type.size()
+    }
+
+    /// The root, or 0 where the kind has none.
+    #[inline]
+    pub const fn root(&self) -> u32 {
+        if self.kind.has_root() { self.rank } else { 0 }
+    }
+
+    /// Whether each input is multiplied by its rank's scalar.
+    #[inline]
+    pub const fn is_premultiplied(&self) -> bool {
+        self.kind.reduces() && matches!(self.operator, Operator::PreMulSum)
+    }
+
+    /// The bytes that `rank` of `ranks` reads, and the bytes that it writes.
+    #[inline]
+    pub const fn buffer_bytes(&self, rank: u32, ranks: u32) -> (usize, usize) {
+        let (read, written) = self.kind.blocks(self.rank == rank, ranks);
+        (read as usize * self.block_bytes(), written as usize * self.block_bytes())
+    }
+}

@@ -1,0 +1,123 @@
+//! The cost model: the time that an algorithm takes, as read off the plans of the first node.
+//!
+//! The first node holds the root and the largest groups. Every rank costs that same node with the
+//! same arithmetic, so all reach the same choice.
+
+use allfold_fold::Form;
+
+use crate::{Algorithm, Limits, Place, Request, Topology};
+
+/// What a kind of link costs, in nanoseconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LinkCost {
+    /// From a message's sending until it can be read.
+    pub latency: f64,
+    /// The work of sending or receiving one message.
+    pub per_message: f64,
+    /// Sending or receiving one byte. The ranks of a node share its queued links' bandwidth.
+    pub per_byte: f64,
+}
+
+/// An executor's limits and costs. The same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Profile {
+    /// What links and scratch can hold.
+    pub limits: Limits,
+    /// Links within a node.
+    pub mapped: LinkCost,
+    /// Links between nodes.
+    pub queued: LinkCost,
+    /// Nanoseconds to read or write one byte of a local buffer.
+    pub local_per_byte: f64,
+    /// Whether one write serves all of a step's mapped destinations.
+    pub multicasts: bool,
+}
+
+impl Profile {
+    /// The host executor, over shared memory and TCP or RDMA.
+    pub const HOST: Self = Self {
+        limits: Limits {
+            message_bytes: 256 << 10,
+            round_bytes: 1 << 20,
+            scratch_bytes: 4 << 20,
+            align_bytes: 64,
+        },
+        mapped: LinkCost { latency: 300.0, per_message: 40.0, per_byte: 0.06 },
+        queued: LinkCost { latency: 8000.0, per_message: 2500.0, per_byte: 0.2 },
+        local_per_byte: 0.02,
+        multicasts: true,
+    };
+}
+
+/// An algorithm's time as a function of the size of a block.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cost {
+    fixed: f64,
+    per_byte: f64,
+    /// The later hops wait for the first window, though not for the rest.
+    per_byte_of_first_window: f64,
+    window_bytes: f64,
+}
+
+impl Cost {
+    /// `widening` is how many times larger a partial result is than an element.
+    pub(crate) fn of(
+        algorithm: Algorithm,
+        request: Request,
+        widening: usize,
+        topology: &Topology,
+        profile: &Profile,
+    ) -> Self {
+        let request = Request { root: 0, ..request };
+        let one_node = topology.nodes().len() == 1;
+        let slowest = if one_node { profile.mapped } else { profile.queued };
+        let mut cost =
+            Self { fixed: 0.0, per_byte: 0.0, per_byte_of_first_window: 0.0, window_bytes: 0.0 };
+        let mut network_per_byte = 0.0;
+        for &rank in topology.nodes()[0].iter().take(if one_node { 2 } else { usize::MAX }) {
+            let plan = algorithm.plan(request, rank, topology, profile.limits);
+            let (mut fixed, mut per_byte) = (0.0, 0.0);
+            for step in &plan.steps {
+                let sources = step.sources.iter().map(|source| (source.place, source.form, false));
+                let destinations =
+                    step.destinations.iter().map(|&place| (place, step.result_form(), true));
+                let mut written_once = false;
+                for (place, form, written) in sources.chain(destinations) {
+                    let share = step.span.fraction()
+                        * if form == Form::Partial { widening as f64 } else { 1.0 };
+                    match place {
+                        Place::Peer(peer, _) if topology.is_mapped(rank, peer) => {
+                            fixed += profile.mapped.per_message;
+                            if !(written && written_once) {
+                                per_byte += share * profile.mapped.per_byte;
+                            }
+                            written_once |= written && profile.multicasts;
+                        }
+                        Place::Peer(..) => {
+                            fixed += profile.queued.per_message;
+                            network_per_byte += share * profile.queued.per_byte;
+                        }
+                        _ => per_byte += share * profile.local_per_byte,
+                    }
+                }
+            }
+            cost.fixed = cost.fixed.max(fixed + f64::from(plan.hops) * slowest.latency);
+            cost.per_byte = cost.per_byte.max(per_byte);
+            // Ranks that split the window are all busy from the start; those that pass it on whole are not.
+            if matches!(algorithm, Algorithm::Tree { .. } | Algorithm::Relay { .. }) {
+                cost.per_byte_of_first_window =
+                    f64::from(plan.hops.saturating_sub(1)) * slowest.per_byte;
+                cost.window_bytes = profile.limits.message_bytes as f64;
+            }
+        }
+        cost.per_byte += network_per_byte;
+        cost
+    }
+
+    pub(crate) fn nanoseconds(&self, block_bytes: u64) -> f64 {
+        let bytes = block_bytes as f64;
+        self.fixed
+            + bytes * self.per_byte
+            + bytes.min(self.window_bytes) * self.per_byte_of_first_window
+    }
+}

@@ -1,0 +1,141 @@
+//! What every message says about the call that it belongs to.
+//!
+//! Two ranks agree on a call exactly when their fingerprints are equal. Nothing is hashed, so a
+//! rank that sees another's fingerprint can also say what its arguments were.
+
+use std::fmt;
+
+use allfold_fold::{DataType, Operator};
+
+use crate::{Call, Kind, Memory};
+
+const KIND_SHIFT: u32 = 48;
+const TYPE_SHIFT: u32 = 52;
+const OPERATOR_SHIFT: u32 = 56;
+const DEVICE_SHIFT: u32 = 60;
+
+/// A call's number and the arguments on which ranks must agree.
+///
+/// The first word holds the size (elements of a reduction, else bytes), kind, type, operator and
+/// memory. The second holds the number in its low half, where a kernel fills it in, and the root.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Fingerprint(pub [u64; 2]);
+
+impl Fingerprint {
+    /// The fingerprint of a valid call. A receive has the same one as its send.
+    #[inline]
+    pub const fn of(call: &Call, number: u32, memory: Memory) -> Self {
+        let size = if call.kind.reduces() {
+            call.count as u64
+                | (call.data_type as u64) << TYPE_SHIFT
+                | (call.operator as u64) << OPERATOR_SHIFT
+        } else {
+            call.block_bytes() as u64
+        };
+        let kind = if call.kind.is_transfer() { Kind::Send } else { call.kind };
+        let device = matches!(memory, Memory::Device) as u64;
+        Self([
+            size | (kind as u64) << KIND_SHIFT | device << DEVICE_SHIFT,
+            number as u64 | (call.root() as u64) << 32,
+        ])
+    }
+
+    /// The call's number, which wraps. Sends and receives are numbered per ordered pair of ranks.
+    pub const fn number(self) -> u32 {
+        self.0[1] as u32
+    }
+
+    /// The kind, with [`Kind::Send`] for receives too; `None` for bits that no call gives.
+    pub fn kind(self) -> Option<Kind> {
+        Kind::ALL.get(self.field(KIND_SHIFT) as usize).copied()
+    }
+
+    /// Where the call's buffers live.
+    pub const fn memory(self) -> Memory {
+        if self.field(DEVICE_SHIFT) == 0 { Memory::Host } else { Memory::Device }
+    }
+
+    const fn field(self, shift: u32) -> u32 {
+        (self.0[0] >> shift) as u32 & 0xF
+    }
+}
+
+/// The arguments in words, without the number: "reduce of 8 float32 (sum), root 2".
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = self.0[0] % Call::BYTE_LIMIT;
+        let (Some(kind), Some(data_type), Some(operator)) = (
+            self.kind(),
+            DataType::from_code(self.field(TYPE_SHIFT)),
+            Operator::from_code(self.field(OPERATOR_SHIFT)),
+        ) else {
+            return write!(f, "an unknown call ({:#018x})", self.0[0]);
+        };
+        match kind {
+            Kind::Barrier => write!(f, "{kind}")?,
+            Kind::Send | Kind::Receive => write!(f, "send/receive of {size} bytes")?,
+            _ if kind.reduces() => write!(f, "{kind} of {size} {data_type} ({operator})")?,
+            _ => write!(f, "{kind} of {size} bytes")?,
+        }
+        if kind.has_root() {
+            write!(f, ", root {}", self.0[1] >> 32)?;
+        }
+        if self.memory() == Memory::Device {
+            f.write_str(", on the GPU")?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ptr;
+
+    use super::*;
+    use crate::Scalar;
+
+    const REDUCE: Call = Call {
+        kind: Kind::Reduce,
+        input: ptr::null(),
+        output: ptr::null_mut(),
+        count: 8,
+        data_type: DataType::Float32,
+        operator: Operator::Sum,
+        scalar: Scalar::UNUSED,
+        rank: 2,
+    };
+
+    fn of(call: Call) -> Fingerprint {
+        Fingerprint::of(&call, 7, Memory::Host)
+    }
+
+    #[test]
+    fn every_argument_of_a_reduction_counts() {
+        let others = [
+            of(Call { kind: Kind::AllReduce, ..REDUCE }),
+            of(Call { count: 8 + (1 << 40), ..REDUCE }),
+            of(Call { data_type: DataType::Int32, ..REDUCE }),
+            of(Call { operator: Operator::Max, ..REDUCE }),
+            of(Call { rank: 1, ..REDUCE }),
+            Fingerprint::of(&REDUCE, 8, Memory::Host),
+            Fingerprint::of(&REDUCE, 7, Memory::Device),
+        ];
+        assert!(!others.contains(&of(REDUCE)));
+        assert_eq!(of(REDUCE).to_string(), "reduce of 8 float32 (sum), root 2");
+        assert_eq!(of(REDUCE).number(), 7);
+    }
+
+    #[test]
+    fn only_bytes_count_where_data_is_moved() {
+        let send = Call { kind: Kind::Send, ..REDUCE };
+        let receive =
+            Call { kind: Kind::Receive, count: 32, data_type: DataType::Uint8, rank: 0, ..REDUCE };
+        assert_eq!(of(send), of(receive));
+    }
+
+    #[test]
+    fn junk_is_described_as_such() {
+        assert!(Fingerprint([u64::MAX; 2]).to_string().starts_with("an unknown call"));
+    }
+}

@@ -1,0 +1,1 @@
+//! Proves plans without threads or sockets.
