@@ -29,12 +29,12 @@ macro_rules! kernels {
         $(#[target_feature(enable = $feature)])*
         unsafe fn tiles<T: Format, const OP: u8>(job: &Job, start: usize, end: usize) {
             // SAFETY: the same contract.
-            unsafe { Fold::<$register, T, OP, $per_tile>::tiles(job, start, end) }
+            unsafe { Fold::<$register, T, OP, $per_tile>::pass::<false>(job, start, end) }
         }
         $(#[target_feature(enable = $feature)])*
         unsafe fn edge<T: Format, const OP: u8>(job: &Job, start: usize, end: usize) {
             // SAFETY: the same contract.
-            unsafe { Fold::<$register, T, OP, 1>::edge(job, start, end) }
+            unsafe { Fold::<$register, T, OP, 1>::pass::<true>(job, start, end) }
         }
         $(#[target_feature(enable = $feature)])*
         unsafe fn lines(source: *const u8, destination: *mut u8, bytes: usize) {

@@ -51,28 +51,46 @@ impl<V: Vector, T: Format, const OP: u8, const N: usize> Fold<V, T, OP, N> {
     const LANES: usize = size_of::<V>() / size_of::<T::Accumulator>();
     pub(crate) const TILE: usize = N * Self::LANES;
 
-    /// A [`Pass`] over whole tiles.
+    /// A [`Pass`]: over whole tiles, or with `EDGE` over any number of elements.
     #[inline(always)]
-    pub(crate) unsafe fn tiles(job: &Job, mut start: usize, end: usize) {
-        while start < end {
-            // SAFETY: the tile lies within the caller's range.
-            unsafe {
-                let tile = Self::tree(job, start, Self::LANES);
-                Self::write(job, tile, start, Self::LANES, job.streaming);
+    pub(crate) unsafe fn pass<const EDGE: bool>(job: &Job, start: usize, end: usize) {
+        const INPUT: Form = Form::Input;
+        // SAFETY: both branches do the caller's job.
+        unsafe {
+            // With two inputs, walking the tree costs as much as the sum. Spelling that job out in
+            // constants makes the compiler drop the walk from a second copy of the loop.
+            if OP == SUM
+                && let [left @ Source { form: INPUT, .. }, right @ Source { form: INPUT, .. }] =
+                    *job.sources
+                && job.output == Output::Final
+                && job.reduction.operator != Operator::PreMulSum
+            {
+                let pair = Job {
+                    reduction: &{ *job.reduction },
+                    sources: &[Source { level: 0, ..left }, Source { level: 0, ..right }],
+                    output: Output::Final,
+                    ..*job
+                };
+                Self::sweep::<EDGE>(&pair, start, end);
+            } else {
+                Self::sweep::<EDGE>(job, start, end);
             }
-            start += Self::TILE;
         }
     }
 
-    /// A [`Pass`] in pieces of a power of two elements, so that it touches no byte past the end.
+    /// An edge goes in pieces of a power of two elements, so that it touches no byte past the end.
     #[inline(always)]
-    pub(crate) unsafe fn edge(job: &Job, mut start: usize, end: usize) {
-        const { assert!(N == 1) };
+    unsafe fn sweep<const EDGE: bool>(job: &Job, mut start: usize, end: usize) {
+        const { assert!(N == 1 || !EDGE) };
         while start < end {
-            let lanes = 1 << (end - start).min(Self::LANES).ilog2();
-            // SAFETY: the piece lies within the caller's range.
-            unsafe { Self::write(job, Self::tree(job, start, lanes), start, lanes, false) };
-            start += lanes;
+            let lanes =
+                if EDGE { 1 << (end - start).min(Self::LANES).ilog2() } else { Self::LANES };
+            // SAFETY: the tile lies within the caller's range.
+            unsafe {
+                let tile = Self::tree(job, start, lanes);
+                Self::write(job, tile, start, lanes, job.streaming && !EDGE);
+            }
+            start += N * lanes;
         }
     }
 
