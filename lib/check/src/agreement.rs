@@ -9,8 +9,16 @@ use crate::{Header, Library, Linkage, Problem, Version, file, layout};
 const ONE_INSTALLATION: &str = "take both from one installation: set NCCL_ROOT to its prefix and unset \
     NCCL_INCLUDE_DIR and NCCL_LIB_DIR, or reinstall it if both are in one prefix";
 
-/// A header against itself.
+/// A header against itself and the `allfold.h` beside it.
 pub(crate) fn within_header(header: &Header) -> Option<Problem> {
+    if let Some((ours, theirs)) =
+        header.allfold.zip(header.companion_version).filter(|(a, b)| a != b)
+    {
+        let (path, companion) = (header.path.display(), header.companion());
+        let message =
+            format!("{path} is allfold {ours}, but {} is allfold {theirs}", companion.display());
+        return Some(Problem::disagree(message, "reinstall allfold in that prefix"));
+    }
     let (stated, right) = (header.code?, header.version.code()?);
     (stated != right).then(|| {
         let (path, version) = (header.path.display(), header.version);
@@ -37,10 +45,8 @@ pub(crate) fn header_and_library(header: &Header, library: &Library) -> Option<P
         let theirs = library
             .allfold
             .map_or(format!("{what} and not allfold"), |other| format!("allfold {other}"));
-        let companion = header.companion();
         let message = format!(
-            "header {} is allfold {allfold}, but library {library_path} is {theirs}",
-            companion.display()
+            "header {header_path} belongs to allfold {allfold}, but library {library_path} is {theirs}"
         );
         return Some(Problem::disagree(message, ONE_INSTALLATION));
     }

@@ -29,7 +29,8 @@ pub(crate) fn run(library: &Library) -> Result<Option<Version>, Problem> {
         return Ok(None);
     }
     let (scratch, program) = compile(library).map_err(|why| {
-        let mend = "install a C compiler or name one in CC, or leave the probe (--run) out";
+        let mend = "it needs a C compiler (CC), and for NVIDIA's static library the CUDA runtime \
+            (CUDA_HOME); or leave the probe (--run) out";
         Problem::unknown(format!("the probe for {path} could not be built: {why}"), mend)
     })?;
     let failed = |why: Failure| {

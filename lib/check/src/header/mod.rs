@@ -25,8 +25,11 @@ pub struct Header {
     pub path: PathBuf,
     /// The NCCL version that it describes.
     pub version: Version,
-    /// The version of the `allfold.h` beside it, if there is one.
+    /// allfold's version, as this header or else the `allfold.h` beside it states it.
     pub allfold: Option<Version>,
+    /// The version of the `allfold.h` beside it.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(crate) companion_version: Option<Version>,
     #[cfg_attr(feature = "serde", serde(skip))]
     pub(crate) code: Option<u32>,
     #[cfg_attr(feature = "serde", serde(skip))]
@@ -39,8 +42,9 @@ impl Header {
         let companion = header.companion();
         if file::is_present(&companion) {
             let version = contents(&companion).and_then(|source| allfold_version(&source));
-            header.allfold =
+            header.companion_version =
                 Some(version.map_err(|why| format!("has an allfold.h beside it that {why}"))?);
+            header.allfold = header.allfold.or(header.companion_version);
         }
         Ok(header)
     }
@@ -68,7 +72,15 @@ impl Header {
             (None, None) if is_nccl_1 => Version::ONE_X,
             (None, None) => return Err("defines neither NCCL_MAJOR nor NCCL_VERSION_CODE".into()),
         };
-        Ok(Self { path: path.to_owned(), version, allfold: None, code, functions })
+        let allfold = version_macros(&unit, "ALLFOLD")?;
+        Ok(Self {
+            path: path.to_owned(),
+            version,
+            allfold,
+            companion_version: None,
+            code,
+            functions,
+        })
     }
 }
 
@@ -86,6 +98,9 @@ fn contents(path: &Path) -> Result<Vec<u8>, Unreadable> {
     }
     if source.contains(&0) {
         return Err("is not a text file".into());
+    }
+    if source.contains(&0x1b) {
+        return Err("holds a terminal's colour codes".into());
     }
     Ok(source)
 }

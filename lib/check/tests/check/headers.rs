@@ -63,6 +63,7 @@ fn a_header_that_does_not_settle_its_version_is_not_passed() {
         (clean.replace(" 18", " 99999999999999999999"), "not a plain number"),
         (format!("{clean}/* never closed"), "truncated"),
         (format!("{clean}ncclResult_t ncclSend(int"), "truncated"),
+        (clean.replace("#endif", "\x1b[35m#endif"), "colour codes"),
         (format!("{clean}\0"), "not a text file"),
     ] {
         expect(check(source.as_bytes()), Unknown, &["other/nccl.h", why]);

@@ -227,7 +227,7 @@ fn allfold_serves_every_cuda_and_must_match_its_own_header() {
         "p/include/allfold.h",
         "#define ALLFOLD_MAJOR 0\n#define ALLFOLD_MINOR 1\n#define ALLFOLD_PATCH 0\n",
     );
-    expect(check.clone(), Disagree, &["allfold.h is allfold 0.1.0", "not allfold"]);
+    expect(check.clone(), Disagree, &["belongs to allfold 0.1.0", "not allfold"]);
     let install = |version: &str| {
         tree.shared(
             "p/lib/libnccl.so.2",
@@ -236,12 +236,20 @@ fn allfold_serves_every_cuda_and_must_match_its_own_header() {
         )
     };
     install("0.2.0");
-    expect(check.clone(), Disagree, &["is allfold 0.1.0", "is allfold 0.2.0"]);
+    expect(check.clone(), Disagree, &["belongs to allfold 0.1.0", "is allfold 0.2.0"]);
     install("0.1.0");
     for cuda in ["8.0", "10.1", "13.0"] {
         expect(check.clone().cuda(cuda), Agree, &["NCCL 2.27.7 (allfold 0.1.0)"]);
     }
-    expect(check.cuda("7.5"), Disagree, &["needs CUDA 8.0 or later"]);
+    expect(check.clone().cuda("7.5"), Disagree, &["needs CUDA 8.0 or later"]);
+
+    let ours = header([2, 27, 7]) + &fs::read_to_string(tree.path("p/include/allfold.h")).unwrap();
+    tree.write("p/include/nccl.h", ours);
+    tree.write(
+        "p/include/allfold.h",
+        "#define ALLFOLD_MAJOR 0\n#define ALLFOLD_MINOR 3\n#define ALLFOLD_PATCH 0\n",
+    );
+    expect(check, Disagree, &["nccl.h is allfold 0.1.0", "allfold.h is allfold 0.3.0"]);
 }
 
 #[test]

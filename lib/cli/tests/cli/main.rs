@@ -1,0 +1,3 @@
+//! The allfold command, run as its users run it. One module per subcommand.
+
+mod check;
