@@ -3,6 +3,7 @@
 mod check;
 mod config;
 mod prefix;
+mod run;
 
 use std::process::ExitCode;
 
@@ -18,12 +19,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Args),
     Check(check::Args),
     Config(config::Args),
 }
 
 fn main() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
+        Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
         Command::Config(args) => config::run(args),
     };
