@@ -1,0 +1,58 @@
+//! Turns one build into archives: the tarball with cargo-dist, the wheel and sdist with hatchling.
+
+use std::path::Path;
+
+use anyhow::Result;
+use xshell::cmd;
+
+use super::compile::{pinned_shell, triple};
+use crate::checkout::Checkout;
+use crate::stage::{self, Build};
+
+pub(super) fn tarball(
+    checkout: &Checkout,
+    build: &Build,
+    architecture: &str,
+    work: &Path,
+    out: &Path,
+) -> Result<()> {
+    let (shell, triple) = (pinned_shell(checkout)?, triple(architecture));
+    let dist = checkout.toolchain("cargo-dist")?.join("bin/dist");
+    build.lay_out_prefix(checkout, work)?;
+    shell.copy_file("dist/dist-workspace.toml", work)?;
+    shell.write_file(
+        work.join("dist.toml"),
+        stage::fill_in(checkout, Path::new("dist/dist.toml.in"))?,
+    )?;
+    shell.change_dir(work);
+    cmd!(shell, "{dist} build --artifacts=local --target {triple}").ignore_stdout().run()?;
+
+    let repack = checkout.root.join("dist/repack.py");
+    let from = format!("target/distrib/allfold-{triple}.tar.gz");
+    let to = out.join(format!("allfold-{}-{triple}.tar.gz", checkout.version));
+    Ok(cmd!(shell, "python3 {repack} {from} {work} {to}").run()?)
+}
+
+pub(super) fn wheel(
+    checkout: &Checkout,
+    build: &Build,
+    architecture: &str,
+    work: &Path,
+    out: &Path,
+) -> Result<()> {
+    let shell = pinned_shell(checkout)?;
+    let platform = format!("manylinux_{}_{architecture}", checkout.matrix.release.manylinux);
+    build.lay_out_package(checkout, work)?;
+    let wheel = cmd!(shell, "python3 -m hatchling build --target wheel --directory {out}")
+        .env("WHEEL_CONTENTS", work)
+        .env("WHEEL_PLATFORM", platform)
+        .read()?;
+    Ok(cmd!(shell, "python3 manylinux/audit.py {wheel}").run()?)
+}
+
+pub(super) fn sdist(checkout: &Checkout, out: &Path) -> Result<()> {
+    let shell = pinned_shell(checkout)?;
+    Ok(cmd!(shell, "python3 -m hatchling build --target sdist --directory {out}")
+        .ignore_stdout()
+        .run()?)
+}

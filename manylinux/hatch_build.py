@@ -1,0 +1,43 @@
+"""Adds the compiled files to the wheel.
+
+`cargo xtask release` has them ready and names them in WHEEL_CONTENTS. Under `pip install` from
+source they are built here, for this machine, and laid out by the same code.
+"""
+
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class CompiledFiles(BuildHookInterface[Any]):
+    """The command, the library, its headers and the extension module."""
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        """Runs before the wheel is written."""
+        if version == "editable":
+            raise RuntimeError(
+                "allfold has no editable install: run `pip install .` after each change"
+            )
+        self.scratch = tempfile.TemporaryDirectory()
+        contents = os.environ.get("WHEEL_CONTENTS") or self.compile(Path(self.scratch.name))
+        system = os.environ.get("WHEEL_PLATFORM") or f"linux_{platform.machine()}"
+        oldest_python = self.metadata.core.requires_python.lstrip(">=").replace(".", "")
+        build_data["force_include"][contents] = "allfold"
+        build_data.update(pure_python=False, tag=f"cp{oldest_python}-abi3-{system}")
+
+    def compile(self, folder: Path) -> str:
+        """Builds into `folder`, and returns it."""
+        if not shutil.which("cargo"):
+            raise RuntimeError(
+                "building allfold from source needs Rust: put cargo on PATH, or use a wheel"
+            )
+        subprocess.run(
+            ["cargo", "xtask", "stage", "--wheel", str(folder)], cwd=self.root, check=True
+        )
+        return str(folder)

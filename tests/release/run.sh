@@ -1,0 +1,91 @@
+#!/usr/bin/env bash
+# Install the artefacts in target/distrib as users do, outside the checkout and under a path with a
+# space, and all-reduce with each. ALL=1 adds the other CPUs, which need qemu-user and mmdebstrap.
+set -euo pipefail
+source=$(readlink -f "$(dirname "$0")/../..")
+distrib=$source/target/distrib
+scratch=$(mktemp -d -t 'allfold release.XXXXXX')
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+export NCCL_SOCKET_IFNAME=lo
+unset LD_LIBRARY_PATH
+
+client=$source/tests/rows/client.c
+zig=$("$source/docker/toolchain.py" install packaging)/ziglang/zig
+row=$("$source/docker/toolchain.py" env cpu)
+eval "$row"
+
+# unpack CPU: the tarball into CPU/tarball and the wheel into CPU/wheel.
+unpack() {
+    mkdir -p "$1/tarball"
+    tar -xzf "$distrib"/allfold-*-"$1"-*.tar.gz -C "$1/tarball" --strip-components=1
+    local wheel=("$distrib"/allfold-*_"$1".whl)
+    python3 -m zipfile -e "${wheel[0]}" "$1/wheel"
+    chmod +x "$1/wheel/allfold/bin/allfold"
+
+    echo "== $1: both hold the same library and command, and the wheel is under 10 MB"
+    cmp "$1"/{tarball,wheel/allfold}/lib/libnccl.so.2
+    cmp "$1"/{tarball,wheel/allfold}/bin/allfold
+    diff -r "$1"/{tarball,wheel/allfold}/include
+    [[ -L $1/tarball/lib/libnccl.so && -L $1/tarball/lib/libnccl.so.2 ]]
+    [[ -s $1/tarball/LICENSE-MIT && -s $1/tarball/LICENSE-APACHE ]]
+    (($(stat -c %s "${wheel[0]}") < 10000000))
+}
+
+# on_bare_glibc CPU [EMULATOR...]: run both in a root that holds the oldest glibc and nothing else.
+on_bare_glibc() {
+    local cpu=$1 root=$scratch/$1 glibc prefix
+    shift
+    glibc=$("$source/docker/toolchain.py" install "glibc-$OLDEST_GLIBC-$cpu")
+    cp -a "$glibc"/*/sysroot/lib64 "$root/lib64"
+    ln -s lib64 "$root/lib"
+    mkdir "$root"/{dev,proc,tmp}
+    (($# == 0)) || cp "$(command -v "$1")" "$root/"
+
+    inside() {
+        # shellcheck disable=SC2016
+        timeout 300 unshare --map-root-user --mount sh -c \
+            'mount --rbind /proc "$0/proc" && mount --rbind /dev "$0/dev" && exec chroot "$0" "$@"' "$root" "$@"
+    }
+    for prefix in /tarball /wheel/allfold; do
+        echo "== $cpu: $prefix on a bare glibc $OLDEST_GLIBC"
+        "$zig" cc --target="$cpu-linux-gnu.$OLDEST_GLIBC" -I"$root$prefix/include" "$client" \
+            -L"$root$prefix/lib" -lnccl -Wl,-rpath,"$prefix/lib" -o "$root/client"
+        inside ${1:+"/$1"} /client 3
+        inside ${1:+"/$1"} "$prefix/bin/allfold" check "$prefix"
+        # An emulator is not inherited by the processes that bench starts.
+        (($#)) || inside "$prefix/bin/allfold" bench "${BENCH[@]}"
+    done
+}
+BENCH=(all-reduce --ranks 2 --max-bytes 4K)
+
+echo "== the checksums cover every artefact"
+(cd "$distrib" && sha256sum --check --quiet SHA256SUMS && diff <(printf '%s\n' allfold-* | sort) <(cut -c67- SHA256SUMS | sort))
+
+unpack x86_64
+echo "== the tarball: its command, and its static library"
+tarball=$scratch/x86_64/tarball
+timeout 120 "$tarball/bin/allfold" bench "${BENCH[@]}"
+cc -I"$tarball/include" "$client" "$tarball/lib/libnccl_static.a" -pthread -ldl -lrt -lm -o static
+timeout 120 ./static 2
+
+echo "== the wheel, installed"
+"$source/tests/release/install.sh" --no-index "$distrib"/allfold-*_x86_64.whl
+on_bare_glibc x86_64
+
+echo "== the sdist is a whole workspace, and the SBOM lists its crates"
+mkdir sdist
+tar -xzf "$distrib"/allfold-*[0-9].tar.gz -C sdist --strip-components=1
+(cd sdist && cargo metadata --locked --format-version 1 >/dev/null && test -f dist/pkgconfig/nccl.pc.in)
+for crate in allfold-nccl allfold-python libc; do
+    grep -q "\"purl\": \"pkg:cargo/$crate@" "$distrib"/allfold-*.cdx.json
+done
+
+if [[ ${ALL:-} ]]; then
+    unpack aarch64
+    on_bare_glibc aarch64 qemu-aarch64-static
+    echo "== aarch64: the Python package"
+    mmdebstrap --quiet --variant=extract --architectures=arm64 --skip=check/qemu --include=python3 bookworm debian
+    PYTHONPATH=$scratch/aarch64/wheel timeout 300 qemu-aarch64-static -L debian debian/usr/bin/python3 \
+        "$source/tests/release/all_reduce.py"
+fi
