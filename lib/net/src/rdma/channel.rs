@@ -1,0 +1,270 @@
+//! Messages both ways over one queue pair, with credit-based flow control.
+//!
+//! The sender copies a record into a ring of its own and writes it to the same offset of the
+//! receiver's. So the caller's memory is never registered, and copying overlaps the transfer.
+//! Nothing is sent that the receiver lacks room or a posted receive for.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{
+    inbox::Inbox,
+    verbs::{self, Completion, Device, Endpoint, QueuePair, Region, Remote, Route},
+    window::Window,
+    wire::{self, PIECE_BYTES, PREFIX_BYTES, Prefix, RECORDS, REMOTE_BYTES, Ring, Signal},
+};
+use crate::port::Header;
+
+/// Room in each queue for every record, a credit for each record going the other way, and the
+/// signals that are sent once.
+const DEPTH: usize = 2 * RECORDS + 3;
+
+/// The page after the narrow sending ring holds the grants that we send and receive.
+const OUR_GRANT: Range<usize> = Ring::Narrow.bytes()..Ring::Narrow.bytes() + REMOTE_BYTES;
+const THEIR_GRANT: Range<usize> = OUR_GRANT.end..OUR_GRANT.end + REMOTE_BYTES;
+const SENDING_BYTES: usize = Ring::Narrow.bytes() + 4096;
+
+/// What a channel pins before it has any wide ring.
+pub(super) const PINNED_BYTES: usize = SENDING_BYTES + Ring::Narrow.bytes();
+
+/// Shorter messages do well enough in two pieces, and leave the wide rings to other links.
+const WIDEN_ABOVE: usize = 2 * PIECE_BYTES;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Error {
+    #[error(transparent)]
+    Verbs(#[from] verbs::Error),
+    #[error("it sent a malformed signal ({0:#x})")]
+    Malformed(u32),
+}
+
+pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A port's device, and how many more wide rings it may pin.
+pub(super) struct Pool {
+    pub(super) device: Arc<Device>,
+    pub(super) wide_rings: usize,
+}
+
+impl Pool {
+    fn wide_ring(
+        &mut self,
+        make: fn(&Arc<Device>, usize) -> verbs::Result<Region>,
+    ) -> Option<Region> {
+        let ring = match self.wide_rings.checked_sub(1) {
+            Some(rest) => make(&self.device, Ring::Wide.bytes())
+                .inspect(|_| self.wide_rings = rest)
+                .map_err(|error| error.to_string()),
+            None => Err("this lane has pinned its share of memory".to_owned()),
+        };
+        ring.inspect_err(|why| tracing::info!("an RDMA link keeps to its narrow ring: {why}")).ok()
+    }
+}
+
+pub(super) struct Channel {
+    /// First, so that the device has stopped before the rings go.
+    pair: QueuePair,
+    pub(super) inbox: Inbox,
+    window: Window,
+    narrow: Region,
+    wide: Option<Region>,
+    /// The peer's rings, by [`Ring`].
+    targets: [Option<Remote>; 2],
+    asked_to_widen: bool,
+    probed: bool,
+    armed: bool,
+    posted_credits: usize,
+}
+
+impl Channel {
+    /// Makes a channel that is not yet connected, or says why not in words for a user.
+    pub(super) fn new(device: &Arc<Device>, route: Route) -> Result<Self, String> {
+        Self::create(device, route).map_err(|error| match error {
+            verbs::Error::LockedMemory { limit, .. } => {
+                verbs::Error::LockedMemory { bytes: PINNED_BYTES, limit }.to_string()
+            }
+            error => error.to_string(),
+        })
+    }
+
+    fn create(device: &Arc<Device>, route: Route) -> verbs::Result<Self> {
+        let narrow = Region::private(device, SENDING_BYTES)?;
+        let inbox = Inbox::new(Region::exposed(device, Ring::Narrow.bytes())?);
+        let mut pair = QueuePair::new(device, route, DEPTH as u32)?;
+        (0..DEPTH).try_for_each(|_| pair.expect(&narrow, THEIR_GRANT))?;
+        // Its owner may already be on its way to sleep.
+        pair.arm()?;
+        Ok(Self {
+            pair,
+            inbox,
+            window: Window::default(),
+            narrow,
+            wide: None,
+            targets: [None; 2],
+            asked_to_widen: false,
+            probed: false,
+            armed: true,
+            posted_credits: 0,
+        })
+    }
+
+    /// What the peer passes to [`Self::connect`].
+    pub(super) fn details(&self) -> (Endpoint, Remote) {
+        (self.pair.endpoint(), self.inbox.narrow.remote())
+    }
+
+    pub(super) fn connect(&mut self, (endpoint, ring): (Endpoint, Remote)) -> Result<()> {
+        self.targets[Ring::Narrow as usize] = Some(ring);
+        Ok(self.pair.connect(&endpoint)?)
+    }
+
+    /// Sends packets of the largest size, since a switch may drop those and pass small ones.
+    pub(super) fn probe(&mut self) -> Result<()> {
+        let target = self.targets[Ring::Narrow as usize];
+        Ok(self.pair.post((&self.narrow, 0..4096), target, Signal::Probe.encode())?)
+    }
+
+    pub(super) fn is_probed(&self) -> bool {
+        self.probed
+    }
+
+    fn signal(&mut self, signal: Signal, payload: Range<usize>) -> Result<()> {
+        Ok(self.pair.post((&self.narrow, payload), None, signal.encode())?)
+    }
+
+    /// Handles every completion that is there.
+    pub(super) fn advance(&mut self, pool: &mut Pool) -> Result<()> {
+        while let Some(completion) = self.pair.poll()? {
+            self.armed = false;
+            match completion {
+                Completion::Sent(immediate) => match Signal::decode(immediate) {
+                    Some(Signal::Record(..)) => self.window.sent(),
+                    Some(Signal::Credit(_)) => self.posted_credits -= 1,
+                    Some(Signal::Probe) => self.probed = true,
+                    _ => {}
+                },
+                Completion::Received(immediate) => {
+                    self.pair.expect(&self.narrow, THEIR_GRANT)?;
+                    self.hear(immediate, pool)?;
+                }
+            }
+        }
+        self.give_credit()
+    }
+
+    fn hear(&mut self, immediate: u32, pool: &mut Pool) -> Result<()> {
+        let valid = match Signal::decode(immediate) {
+            Some(Signal::Record(ring, offset)) => {
+                self.inbox.arrive(ring, offset).is_some_and(|credit| self.window.credit(credit))
+            }
+            Some(Signal::Credit(records)) => self.window.credit(records),
+            Some(Signal::Widen) if self.inbox.wide.is_none() => {
+                self.inbox.wide = pool.wide_ring(Region::exposed);
+                if let Some(ring) = &self.inbox.wide {
+                    self.narrow
+                        .get_mut(OUR_GRANT)
+                        .copy_from_slice(&wire::encode_remote(ring.remote()));
+                    self.signal(Signal::Grant, OUR_GRANT)?;
+                }
+                true
+            }
+            Some(Signal::Grant) if self.wide.is_some() => {
+                self.targets[Ring::Wide as usize] =
+                    wire::decode_remote(self.narrow.get(THEIR_GRANT));
+                true
+            }
+            Some(Signal::Probe) => true,
+            _ => false,
+        };
+        if valid { Ok(()) } else { Err(Error::Malformed(immediate)) }
+    }
+
+    /// Sends credit, if enough is owed.
+    pub(super) fn give_credit(&mut self) -> Result<()> {
+        if self.inbox.debt.is_due() && self.posted_credits < RECORDS {
+            self.posted_credits += 1;
+            let records = self.inbox.debt.settle();
+            self.signal(Signal::Credit(records), 0..0)?;
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::advance`], and the device's descriptor then tells of anything further.
+    pub(super) fn arm(&mut self, pool: &mut Pool) -> Result<()> {
+        loop {
+            if !self.armed {
+                self.pair.arm()?;
+                self.armed = true;
+            }
+            // A completion found here may have used up the request.
+            self.advance(pool)?;
+            if self.armed {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The ring for the next record of a message with `bytes` left, and how many of them it takes.
+    fn cut(&self, bytes: usize) -> (Ring, usize) {
+        match self.targets[Ring::Wide as usize] {
+            Some(_) if bytes > PIECE_BYTES => (Ring::Wide, bytes),
+            _ => (Ring::Narrow, bytes.min(PIECE_BYTES)),
+        }
+    }
+
+    /// Whether `write` would take the whole of such a message.
+    pub(super) fn fits(&self, bytes: usize) -> bool {
+        let (ring, taken) = self.cut(bytes);
+        taken == bytes && self.window.fits(ring, bytes)
+    }
+
+    /// Posts what there is room for of a message, or of the rest of one. Gives what is left over.
+    pub(super) fn write<'a>(
+        &mut self,
+        header: &Header,
+        mut payload: &'a [u8],
+        pool: &mut Pool,
+    ) -> Result<Option<&'a [u8]>> {
+        if payload.len() > WIDEN_ABOVE && !std::mem::replace(&mut self.asked_to_widen, true) {
+            self.wide = pool.wide_ring(Region::private);
+            if self.wide.is_some() {
+                self.signal(Signal::Widen, 0..0)?;
+            }
+        }
+        loop {
+            let (ring, bytes) = self.cut(payload.len());
+            let Some(offset) = self.window.take(ring, bytes) else { return Ok(Some(payload)) };
+            let (piece, rest) = payload.split_at(bytes);
+            let credit = self.inbox.debt.settle();
+            let prefix = Prefix {
+                header: *header,
+                bytes: bytes as u32,
+                following: rest.len() as u32,
+                credit,
+            };
+
+            let region = match &mut self.wide {
+                Some(wide) if ring == Ring::Wide => wide,
+                _ => &mut self.narrow,
+            };
+            let record = offset..offset + PREFIX_BYTES + bytes;
+            let (head, body) = region.get_mut(record.clone()).split_at_mut(PREFIX_BYTES);
+            head.copy_from_slice(&prefix.encode());
+            body.copy_from_slice(piece);
+            let target = self.targets[ring as usize].map(|start| start.at(offset));
+            self.pair.post((region, record), target, Signal::Record(ring, offset).encode())?;
+            if rest.is_empty() {
+                return Ok(None);
+            }
+            payload = rest;
+        }
+    }
+
+    pub(super) fn window(&self) -> &Window {
+        &self.window
+    }
+
+    /// Whether the peer has all our records, and is not kept waiting for credit.
+    pub(super) fn is_settled(&self) -> bool {
+        self.window.is_delivered() && !self.inbox.debt.is_due()
+    }
+}

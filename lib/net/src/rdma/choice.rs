@@ -1,0 +1,198 @@
+//! Picks the port and the source addresses to use. Pure: it works on an inventory.
+
+use std::{cmp::Reverse, fmt};
+
+use super::inventory::{Adapter, Gid, Reach};
+
+/// A port, and its best address of each reach, best first. Never empty.
+#[derive(Clone, Debug)]
+pub(super) struct Choice {
+    pub(super) adapter: Adapter,
+    pub(super) gids: Vec<Gid>,
+}
+
+/// A set of [`Reach`]es, which ranks exchange. Bit 0 is the best.
+pub(super) type Reaches = u8;
+
+impl Choice {
+    pub(super) fn reaches(&self) -> Reaches {
+        self.gids.iter().fold(0, |set, gid| set | 1 << gid.reach as u8)
+    }
+
+    /// Our address of the best reach that a peer also has, which is the one it picks too.
+    pub(super) fn towards(&self, theirs: Reaches) -> Option<Gid> {
+        self.gids.iter().copied().find(|gid| theirs & 1 << gid.reach as u8 != 0)
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let gigabits = f64::from(self.adapter.megabits) / 1000.0;
+        write!(f, "{}, {gigabits} Gb/s, {}", self.adapter, self.gids[0])
+    }
+}
+
+/// Takes one of the best usable ports, or says what is wrong with each.
+///
+/// `filter` is `NCCL_IB_HCA`. A machine's ranks pass different `turn`s, to spread over equal ports.
+pub(super) fn choose(
+    adapters: &[Adapter],
+    filter: &str,
+    gid_index: Option<u32>,
+    turn: usize,
+) -> Result<Choice, String> {
+    let (mut usable, mut refused) = (Vec::new(), Vec::new());
+    for adapter in adapters {
+        match judge(adapter, filter, gid_index) {
+            Ok(choice) => usable.push(choice),
+            Err(reason) => refused.push(format!("{adapter} {reason}")),
+        }
+    }
+    let merit = |choice: &Choice| (choice.gids[0].reach, Reverse(choice.adapter.megabits));
+    let Some(best) = usable.iter().map(merit).min() else {
+        let none = "this machine has no RDMA device";
+        return Err(if refused.is_empty() { none.to_owned() } else { refused.join("; ") });
+    };
+    usable.retain(|choice| merit(choice) == best);
+    Ok(usable.swap_remove(turn % usable.len()))
+}
+
+pub(super) fn judge(
+    adapter: &Adapter,
+    filter: &str,
+    gid_index: Option<u32>,
+) -> Result<Choice, String> {
+    if !admits(filter, adapter) {
+        return Err(format!("is ruled out by NCCL_IB_HCA={filter}"));
+    }
+    if !adapter.supported {
+        return Err("is neither InfiniBand nor RoCE".to_owned());
+    }
+    if !adapter.active {
+        return Err("is not active".to_owned());
+    }
+    let mut gids = adapter.gids.clone();
+    // Job scripts set the index for RoCE and then meet InfiniBand, where NCCL too ignores it.
+    let gid_index = gid_index.filter(|_| gids.iter().all(|gid| gid.reach != Reach::InfiniBand));
+    gids.retain(|gid| gid_index.is_none_or(|index| index == gid.index.into()));
+    gids.sort_by_key(|gid| (gid.reach, gid.index));
+    gids.dedup_by_key(|gid| gid.reach);
+    match gid_index {
+        _ if !gids.is_empty() => Ok(Choice { adapter: adapter.clone(), gids }),
+        None => Err("has no address".to_owned()),
+        Some(index) => {
+            let present: Vec<_> = adapter.gids.iter().map(Gid::to_string).collect();
+            Err(format!("has nothing at NCCL_IB_GID_INDEX={index}, only [{}]", present.join(", ")))
+        }
+    }
+}
+
+/// A filter is `[^][=]NAME[:PORT],...`: `^` excludes, and names are prefixes unless `=` is there.
+fn admits(filter: &str, adapter: &Adapter) -> bool {
+    fn flag(text: &str, mark: char) -> (bool, &str) {
+        text.trim_start().strip_prefix(mark).map_or((false, text), |rest| (true, rest))
+    }
+    let (exclude, rest) = flag(filter, '^');
+    let (exact, rest) = flag(rest, '=');
+    let mut entries = rest.split(',').map(str::trim).filter(|entry| !entry.is_empty()).peekable();
+    if entries.peek().is_none() {
+        return true;
+    }
+    let listed = entries.any(|entry| {
+        // Newer NCCLs take further fields, which number rails and planes.
+        let mut fields = entry.split(':').map(str::trim);
+        let (name, port) = (fields.next().unwrap_or_default(), fields.next().unwrap_or_default());
+        let named = if exact { adapter.device == name } else { adapter.device.starts_with(name) };
+        named && (port.is_empty() || port.parse() == Ok(adapter.port))
+    });
+    listed != exclude
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv6Addr;
+
+    use super::{Reach::*, *};
+
+    fn adapter(device: &str, gigabits: u32, table: &[(u8, Reach)]) -> Adapter {
+        let gid = |&(index, reach)| Gid { index, address: Ipv6Addr::LOCALHOST, reach };
+        Adapter {
+            device: device.to_owned(),
+            port: 1,
+            active: true,
+            supported: true,
+            megabits: gigabits * 1000,
+            lid: 0,
+            gids: table.iter().map(gid).collect(),
+        }
+    }
+
+    fn name(adapters: &[Adapter], turn: usize) -> String {
+        choose(adapters, "", None, turn).unwrap().adapter.device
+    }
+
+    #[test]
+    fn filters_follow_nccl() {
+        let adapters = ["mlx5_1", "mlx5_10", "mlx4_0"].map(|name| adapter(name, 100, &[]));
+        for (filter, expected) in [
+            ("", [true, true, true]),
+            ("^", [true, true, true]),
+            ("mlx5", [true, true, false]),
+            ("mlx5_1", [true, true, false]),
+            ("=mlx5_1", [true, false, false]),
+            ("^mlx5", [false, false, true]),
+            ("^=mlx5_1,mlx4_0", [false, true, false]),
+            ("=mlx5_1:2,mlx4_0:1", [false, false, true]),
+            ("=mlx5_1:1:0:0,mlx4_0::3", [true, false, true]),
+            (" = mlx5_10 : 1 , mlx4_0, ", [false, true, true]),
+        ] {
+            assert_eq!(adapters.each_ref().map(|a| admits(filter, a)), expected, "{filter:?}");
+        }
+    }
+
+    #[test]
+    fn ranks_spread_over_the_best_ports_only() {
+        let adapters = [
+            adapter("storage", 400, &[(3, Ipv4)]),
+            adapter("first", 200, &[(0, InfiniBand)]),
+            adapter("slow", 100, &[(0, InfiniBand)]),
+            Adapter { active: false, ..adapter("down", 400, &[(0, InfiniBand)]) },
+            adapter("second", 200, &[(0, InfiniBand)]),
+        ];
+        assert_eq!([0, 1, 2].map(|turn| name(&adapters, turn)), ["first", "second", "first"]);
+        let unaddressed = adapter("unaddressed", 400, &[(0, Ethernet), (1, LinkLocalIpv6)]);
+        assert_eq!(name(&[unaddressed, adapter("routable", 25, &[(3, Ipv4)])], 0), "routable");
+    }
+
+    #[test]
+    fn hosts_with_different_tables_meet_on_the_best_common_kind() {
+        let pick = |table, index| choose(&[adapter("a", 100, table)], "", index, 0).unwrap();
+        let table = [(0, Ethernet), (1, LinkLocalIpv6), (5, Ipv6), (7, Ipv4), (9, Ipv4)];
+        let (both, only_v6) = (pick(&table, None), pick(&[(1, LinkLocalIpv6), (2, Ipv6)], None));
+        let index = |ours: &Choice, theirs: &Choice| Some(ours.towards(theirs.reaches())?.index);
+        assert_eq!(index(&both, &both), Some(7));
+        assert_eq!((index(&both, &only_v6), index(&only_v6, &both)), (Some(5), Some(2)));
+
+        let forced = pick(&table, Some(9));
+        assert_eq!((index(&forced, &both), index(&forced, &only_v6)), (Some(9), None));
+        let infiniband = pick(&[(0, InfiniBand)], Some(3));
+        assert_eq!((index(&infiniband, &infiniband), index(&infiniband, &both)), (Some(0), None));
+    }
+
+    #[test]
+    fn a_refusal_says_what_is_wrong_with_each_port() {
+        let adapters = [
+            adapter("other", 100, &[(0, Ipv4)]),
+            Adapter { supported: false, ..adapter("x_efa", 100, &[]) },
+            Adapter { active: false, ..adapter("x_down", 100, &[]) },
+            adapter("x_up", 100, &[(1, Ipv6)]),
+        ];
+        assert_eq!(
+            choose(&adapters, "x", Some(3), 0).unwrap_err(),
+            "other:1 is ruled out by NCCL_IB_HCA=x; x_efa:1 is neither InfiniBand nor RoCE; \
+             x_down:1 is not active; \
+             x_up:1 has nothing at NCCL_IB_GID_INDEX=3, only [GID 1 (RoCE v2, ::1)]"
+        );
+        assert_eq!(choose(&[], "", None, 0).unwrap_err(), "this machine has no RDMA device");
+    }
+}

@@ -1,0 +1,186 @@
+//! The machine's RDMA ports, as the kernel lists them in sysfs.
+//!
+//! This needs no libibverbs, so that "there is a device, but no library" can be said.
+
+use std::{
+    fmt, fs,
+    net::Ipv6Addr,
+    path::{Path, PathBuf},
+};
+
+pub(super) const SYSFS: &str = "/sys/class/infiniband";
+
+/// How far packets from an address get, best first. Two ends need addresses of one kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reach {
+    InfiniBand,
+    Ipv4,
+    Ipv6,
+    LinkLocalIpv4,
+    LinkLocalIpv6,
+    /// RoCE v1: bare Ethernet frames.
+    Ethernet,
+}
+
+/// An entry of a port's address table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Gid {
+    pub(super) index: u8,
+    pub(super) address: Ipv6Addr,
+    pub(super) reach: Reach,
+}
+
+/// One port of one device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Adapter {
+    pub(super) device: String,
+    pub(super) port: u8,
+    pub(super) active: bool,
+    /// InfiniBand or RoCE. iWARP and EFA have no reliable connections of the kind we make.
+    pub(super) supported: bool,
+    pub(super) megabits: u32,
+    pub(super) lid: u16,
+    pub(super) gids: Vec<Gid>,
+}
+
+/// Every port under `root`, in order of name. What cannot be read counts as absent.
+pub(super) fn read(root: &Path) -> Vec<Adapter> {
+    let mut adapters: Vec<Adapter> = entries(root)
+        .flat_map(|(device, folder)| {
+            let channel_adapter = text(&folder.join("node_type")).starts_with("1:");
+            entries(&folder.join("ports")).filter_map(move |(port, folder)| {
+                Some(read_port(&device, port.parse().ok()?, channel_adapter, &folder))
+            })
+        })
+        .collect();
+    // By length first, so that mlx5_10 follows mlx5_9.
+    adapters.sort_by_key(|adapter| (adapter.device.len(), adapter.device.clone(), adapter.port));
+    adapters
+}
+
+fn read_port(device: &str, port: u8, channel_adapter: bool, folder: &Path) -> Adapter {
+    let field = |name: &str| text(&folder.join(name));
+    let layer = field("link_layer");
+    let infiniband = layer == "InfiniBand";
+    let mut gids: Vec<Gid> = entries(&folder.join("gids"))
+        .filter_map(|(index, file)| {
+            let address: Ipv6Addr = text(&file).parse().ok()?;
+            // A hole is all zeros, or on some adapters a bare fe80:: prefix.
+            if address.to_bits() as u64 == 0 {
+                return None;
+            }
+            let reach = match address.to_ipv4_mapped() {
+                _ if infiniband => Reach::InfiniBand,
+                _ if field(&format!("gid_attrs/types/{index}")) != "RoCE v2" => Reach::Ethernet,
+                Some(v4) if v4.is_link_local() => Reach::LinkLocalIpv4,
+                Some(_) => Reach::Ipv4,
+                None if address.is_unicast_link_local() => Reach::LinkLocalIpv6,
+                None => Reach::Ipv6,
+            };
+            Some(Gid { index: index.parse().ok()?, address, reach })
+        })
+        .collect();
+    gids.sort_by_key(|gid| gid.index);
+    let gigabits = field("rate").split(' ').next().and_then(|number| number.parse::<f32>().ok());
+    let lid = u16::from_str_radix(field("lid").trim_start_matches("0x"), 16).unwrap_or(0);
+    Adapter {
+        device: device.to_owned(),
+        port,
+        active: field("state").starts_with("4:"),
+        supported: channel_adapter && (infiniband || layer == "Ethernet"),
+        megabits: (gigabits.unwrap_or(0.0) * 1000.0) as u32,
+        lid: if infiniband { lid } else { 0 },
+        gids,
+    }
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    let found = fs::read_dir(folder).into_iter().flatten().flatten();
+    found.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
+}
+
+fn text(file: &Path) -> String {
+    fs::read_to_string(file).unwrap_or_default().trim().to_owned()
+}
+
+impl fmt::Display for Adapter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.device, self.port)
+    }
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.reach {
+            Reach::InfiniBand => "InfiniBand",
+            Reach::Ethernet => "RoCE v1",
+            _ => "RoCE v2",
+        };
+        write!(f, "GID {} ({kind}, {})", self.index, self.address.to_canonical())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tree(files: &[(&str, &str)]) -> Vec<Adapter> {
+        let root = tempfile::tempdir().unwrap();
+        for (name, content) in files {
+            let file = root.path().join(name);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, format!("{content}\n")).unwrap();
+        }
+        read(root.path())
+    }
+
+    #[test]
+    fn a_roce_table_with_holes_keeps_its_indices() {
+        let found = tree(&[
+            ("mlx5_0/node_type", "1: CA"),
+            ("mlx5_0/ports/1/state", "4: ACTIVE"),
+            ("mlx5_0/ports/1/link_layer", "Ethernet"),
+            ("mlx5_0/ports/1/rate", "2.5 Gb/sec (1X SDR)"),
+            ("mlx5_0/ports/1/gids/0", "fe80:0000:0000:0000:1ca8:e9ff:fea8:bb53"),
+            ("mlx5_0/ports/1/gid_attrs/types/0", "IB/RoCE v1"),
+            ("mlx5_0/ports/1/gids/1", "fe80:0000:0000:0000:1ca8:e9ff:fea8:bb53"),
+            ("mlx5_0/ports/1/gid_attrs/types/1", "RoCE v2"),
+            ("mlx5_0/ports/1/gids/2", "0000:0000:0000:0000:0000:0000:0000:0000"),
+            ("mlx5_0/ports/1/gids/3", "fe80:0000:0000:0000:0000:0000:0000:0000"),
+            ("mlx5_0/ports/1/gids/4", "0000:0000:0000:0000:0000:ffff:a9fe:0001"),
+            ("mlx5_0/ports/1/gid_attrs/types/4", "RoCE v2"),
+            ("mlx5_0/ports/1/gids/9", "2001:0db8:0000:0000:0000:0000:0000:0001"),
+            ("mlx5_0/ports/1/gid_attrs/types/9", "RoCE v2"),
+            ("mlx5_0/ports/1/gids/11", "0000:0000:0000:0000:0000:ffff:c000:0201"),
+            ("mlx5_0/ports/1/gid_attrs/types/11", "RoCE v2"),
+        ]);
+        let [adapter] = &found[..] else { panic!("{found:?}") };
+        assert!(adapter.active && adapter.supported);
+        assert_eq!((adapter.megabits, adapter.lid), (2500, 0));
+        let table: Vec<_> = adapter.gids.iter().map(|gid| (gid.index, gid.reach)).collect();
+        use Reach::*;
+        assert_eq!(
+            table,
+            [(0, Ethernet), (1, LinkLocalIpv6), (4, LinkLocalIpv4), (9, Ipv6), (11, Ipv4)]
+        );
+        assert_eq!(adapter.gids[4].to_string(), "GID 11 (RoCE v2, 192.0.2.1)");
+    }
+
+    #[test]
+    fn devices_come_in_natural_order_with_their_kind() {
+        let found = tree(&[
+            ("mlx5_10/node_type", "1: CA"),
+            ("mlx5_10/ports/2/state", "1: DOWN"),
+            ("mlx5_10/ports/2/link_layer", "InfiniBand"),
+            ("mlx5_10/ports/2/lid", "0x1f"),
+            ("mlx5_10/ports/2/gids/0", "fe80:0000:0000:0000:0002:c903:0000:0001"),
+            ("mlx5_9/node_type", "4: RNIC"),
+            ("mlx5_9/ports/1/link_layer", "Ethernet"),
+        ]);
+        let [iwarp, down] = &found[..] else { panic!("{found:?}") };
+        assert_eq!((iwarp.to_string().as_str(), iwarp.supported), ("mlx5_9:1", false));
+        assert_eq!((down.port, down.lid, down.active, down.supported), (2, 31, false, true));
+        assert_eq!(down.gids[0].reach, Reach::InfiniBand);
+        assert_eq!(read(Path::new("/nonexistent")), []);
+    }
+}

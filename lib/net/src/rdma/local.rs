@@ -1,0 +1,85 @@
+//! This machine's side of RDMA: opening the port that a rank will use, and reporting on it.
+
+use std::{path::Path, sync::Arc};
+
+use super::{
+    channel::{Channel, PINNED_BYTES},
+    choice::{self, Choice},
+    inventory::{self, Adapter, Gid},
+    verbs::{self, Address, Device, Route},
+};
+use crate::RdmaConfig;
+
+/// An open port, on which one link has been made and unmade to see that it can be done.
+pub(super) struct Opened {
+    pub(super) choice: Choice,
+    pub(super) device: Arc<Device>,
+}
+
+pub(super) fn route(adapter: &Adapter, gid: Gid) -> Route {
+    let address = Address { gid: gid.address.octets(), lid: adapter.lid };
+    Route { port: adapter.port, gid_index: gid.index, address }
+}
+
+pub(super) fn adapters() -> Vec<Adapter> {
+    inventory::read(Path::new(inventory::SYSFS))
+}
+
+/// Opens the best port that works. A container often sees more devices than it may open.
+pub(super) fn open(
+    mut adapters: Vec<Adapter>,
+    config: &RdmaConfig,
+    turn: usize,
+) -> Result<Opened, String> {
+    let filter = config.devices.as_deref().unwrap_or_default();
+    let mut first_error = None;
+    loop {
+        let choice = match choice::choose(&adapters, filter, config.gid_index, turn) {
+            Ok(choice) => choice,
+            Err(refusal) => return Err(first_error.unwrap_or(refusal)),
+        };
+        match try_out(&choice) {
+            Ok(device) => return Ok(Opened { choice, device }),
+            Err(error) => _ = first_error.get_or_insert(format!("{}: {error}", choice.adapter)),
+        }
+        adapters.retain(|adapter| *adapter != choice.adapter);
+    }
+}
+
+fn try_out(choice: &Choice) -> Result<Arc<Device>, String> {
+    let device = Device::open(&choice.adapter.device).map_err(|error| error.to_string())?;
+    Channel::new(&device, route(&choice.adapter, choice.gids[0]))?;
+    Ok(device)
+}
+
+/// What this machine has for RDMA.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RdmaSurvey {
+    /// A line for each port of each device: its speed and address, or why it would not be used.
+    pub ports: Vec<String>,
+    /// The port and address that a machine's first rank would use, or why it would use none.
+    pub choice: Result<String, String>,
+    /// This process's `ulimit -l` in bytes, if it has one.
+    pub locked_memory_limit: Option<u64>,
+    /// The bytes that each link locks at the least.
+    pub locked_bytes_per_link: usize,
+}
+
+impl RdmaSurvey {
+    /// Lists the ports, and opens the chosen one to see that it works. Sends nothing.
+    pub fn new(config: &RdmaConfig) -> Self {
+        let adapters = adapters();
+        let filter = config.devices.as_deref().unwrap_or_default();
+        let line = |adapter| {
+            choice::judge(adapter, filter, config.gid_index)
+                .map_or_else(|refusal| format!("{adapter} {refusal}"), |choice| choice.to_string())
+        };
+        Self {
+            ports: adapters.iter().map(line).collect(),
+            choice: open(adapters.clone(), config, 0).map(|opened| opened.choice.to_string()),
+            locked_memory_limit: verbs::locked_memory_limit(),
+            locked_bytes_per_link: PINNED_BYTES,
+        }
+    }
+}

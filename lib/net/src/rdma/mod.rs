@@ -1,0 +1,148 @@
+//! Links over InfiniBand and RoCE. `docs/rdma.md` has the tour.
+//!
+//! Two ranks agree on RDMA in two steps. When a port opens, each rank makes an [`Offer`] from its
+//! own machine's facts, and two whose offers match are routed here. When they first talk, their
+//! [`handshake`] proves the path, or has both fall back to TCP.
+
+mod channel;
+mod choice;
+mod handshake;
+mod inbox;
+mod inventory;
+mod link;
+mod links;
+mod local;
+mod setup;
+mod verbs;
+mod window;
+mod wire;
+
+use links::Links;
+use local::Opened;
+pub use local::RdmaSurvey;
+
+use crate::{Error, Mesh, Result, port::Lane};
+
+/// The most bytes of a reason that go to other ranks.
+const REASON_BYTES: usize = 255;
+
+/// A rank's open port, or why it has none.
+pub(crate) struct Offer(Result<Opened, String>);
+
+impl Offer {
+    /// Opens a device, if this rank is allowed to and has peers that it is `needed` for.
+    pub(crate) fn new(mesh: &Mesh, lane: Lane, needed: bool) -> Self {
+        let (rank, config) = (mesh.rank(), mesh.config());
+        if !needed || !config.transports.rdma {
+            return Self(
+                Err("it is turned off by ALLFOLD_TRANSPORT or NCCL_IB_DISABLE".to_owned()),
+            );
+        }
+        let adapters = local::adapters();
+        let has_device = !adapters.is_empty();
+        let machine = mesh.peer(rank).machine;
+        let turn = (0..rank).filter(|&other| mesh.peer(other).machine == machine).count();
+        let opened = local::open(adapters, &config.rdma, turn);
+        match &opened {
+            Ok(Opened { choice, .. }) => tracing::info!(rank, ?lane, "RDMA by {choice}"),
+            // The other lanes would say the same.
+            Err(reason) if has_device && config.transports.tcp && lane == Lane::Collective => {
+                tracing::warn!("rank {rank} uses TCP, not RDMA: {reason}");
+            }
+            Err(reason) => tracing::debug!(rank, ?lane, "no RDMA: {reason}"),
+        }
+        Self(opened)
+    }
+
+    /// For the other ranks: the kinds of address that we have, or 0 and the reason.
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        match &self.0 {
+            Ok(opened) => vec![opened.choice.reaches()],
+            Err(reason) => [0].into_iter().chain(reason.bytes().take(REASON_BYTES)).collect(),
+        }
+    }
+
+    /// Sorts `peers` into those reached by RDMA and those reached by TCP.
+    pub(crate) fn divide<'a>(
+        &self,
+        mesh: &Mesh,
+        lane: Lane,
+        peers: Vec<u32>,
+        offer_of: impl Fn(u32) -> &'a [u8],
+    ) -> Result<(Vec<u32>, Vec<u32>)> {
+        let (rank, mut by_rdma, mut by_tcp) = (mesh.rank(), Vec::new(), Vec::new());
+        for peer in peers {
+            let Some(reason) = obstacle([rank, peer].map(|end| (end, offer_of(end)))) else {
+                by_rdma.push(peer);
+                continue;
+            };
+            if !allows_tcp(mesh, peer) {
+                return Err(Error::Invalid(format!(
+                    "no allowed transport leads from rank {rank} to {}: ALLFOLD_TRANSPORT does not \
+                     allow tcp at both, and there is no RDMA: {reason}",
+                    mesh.describe(peer)
+                )));
+            }
+            if self.0.is_ok() && by_tcp.is_empty() && lane == Lane::Collective {
+                tracing::warn!(
+                    "rank {rank} uses TCP, not RDMA, to {}: {reason}",
+                    mesh.describe(peer)
+                );
+            }
+            by_tcp.push(peer);
+        }
+        Ok((by_rdma, by_tcp))
+    }
+
+    /// The links to the `peers` that are reached by RDMA. `None` if there are no such peers.
+    pub(crate) fn into_links<'a>(
+        self,
+        mesh: &Mesh,
+        lane: Lane,
+        peers: &[u32],
+        offer_of: impl Fn(u32) -> &'a [u8],
+    ) -> Option<Links> {
+        let opened = self.0.ok().filter(|_| !peers.is_empty())?;
+        let mut by_rank = vec![0; mesh.size() as usize];
+        peers.iter().for_each(|&peer| by_rank[peer as usize] = reaches(offer_of(peer)));
+        Some(Links::new(mesh, lane, opened, by_rank))
+    }
+}
+
+/// Why two ranks cannot use RDMA, given their encoded offers. Both come to the same answer.
+fn obstacle(ends: [(u32, &[u8]); 2]) -> Option<String> {
+    let refusal = ends.iter().find_map(|&(rank, offer)| match offer {
+        [0, reason @ ..] => Some(format!("at rank {rank}, {}", String::from_utf8_lossy(reason))),
+        _ => None,
+    });
+    let [ours, theirs] = ends.map(|(_, offer)| reaches(offer));
+    let unlike = "their RDMA ports have no kind of address in common (InfiniBand, IPv4, IPv6)";
+    (ours & theirs == 0).then(|| refusal.unwrap_or_else(|| unlike.to_owned()))
+}
+
+fn allows_tcp(mesh: &Mesh, peer: u32) -> bool {
+    [mesh.rank(), peer].iter().all(|&end| mesh.peer(end).transports.tcp)
+}
+
+fn reaches(offer: &[u8]) -> choice::Reaches {
+    offer.first().copied().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_ranks_see_the_same_obstacle_or_none() {
+        let refusal = Offer(Err("rxe0:1 is not active".to_owned())).encode();
+        let both_ways = |first: &[u8], second: &[u8]| {
+            let seen = obstacle([(0, first), (1, second)]);
+            assert_eq!(seen, obstacle([(1, second), (0, first)]));
+            seen
+        };
+        assert_eq!(both_ways(&[0b110], &[0b100]), None);
+        assert_eq!(both_ways(&[0b110], &refusal).unwrap(), "at rank 1, rxe0:1 is not active");
+        assert!(both_ways(&[0b110], &[0b001]).unwrap().contains("no kind of address in common"));
+        assert!(both_ways(&[0b110], &[]).is_some());
+    }
+}

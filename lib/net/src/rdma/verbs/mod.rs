@@ -1,0 +1,77 @@
+//! A safe subset of libibverbs, opened at run time: a device, registered memory, and reliable
+//! connections that write with an immediate value.
+//!
+//! Forking is safe whether or not anyone has called `ibv_fork_init` (we never do): only whole
+//! pages of our own are registered, and in a forked child every `Drop` here does nothing, since
+//! the child's handles still name the parent's kernel objects.
+//!
+//! Listing devices takes a process-wide mutex inside libibverbs, and in its fork-safe mode so does
+//! making or destroying any object. A child forked at such a moment would hang on its own first
+//! call, so those calls run `between_forks`.
+//!
+//! Of the crate this folder uses only the fork guard, so that tests/rdma/oracle can include it.
+
+mod device;
+mod queue_pair;
+mod region;
+pub(crate) mod sys;
+
+use std::io;
+
+pub(crate) use device::Device;
+pub(crate) use queue_pair::{Address, Completion, Endpoint, QueuePair, Route};
+pub(crate) use region::{Region, Remote, locked_memory_limit};
+
+/// Why a verbs call failed.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot load libibverbs ({0}); install rdma-core")]
+    Library(String),
+    #[error(
+        "libibverbs does not list {0}; install its provider (ibverbs-providers), and in a \
+         container pass /dev/infiniband"
+    )]
+    Unlisted(String),
+    #[error(
+        "cannot lock {bytes} more bytes under the locked-memory limit of {limit} bytes; raise \
+         `ulimit -l` (Docker: --ulimit memlock=-1)"
+    )]
+    LockedMemory { bytes: usize, limit: u64 },
+    #[error("{call}: out of file descriptors at the limit of {limit}; raise `ulimit -n`")]
+    Descriptors { call: &'static str, limit: u64 },
+    #[error("{call}: {source}")]
+    Call { call: &'static str, source: io::Error },
+    #[error("a transfer failed: {0}")]
+    Transfer(String),
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    fn new(call: &'static str, source: io::Error) -> Self {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: `limit` is a valid place for the answer.
+        let known = unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0;
+        match source.raw_os_error() {
+            Some(libc::EMFILE) if known => Self::Descriptors { call, limit: limit.rlim_cur },
+            _ => Self::Call { call, source },
+        }
+    }
+
+    fn last(call: &'static str) -> Self {
+        Self::new(call, io::Error::last_os_error())
+    }
+}
+
+/// Checks a call that returns an error number, which some providers negate.
+fn status(call: &'static str, code: i32) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        _ => Err(Error::new(call, io::Error::from_raw_os_error(code.abs()))),
+    }
+}
+
+/// Checks a call that returns null and sets `errno`.
+fn created<T>(call: &'static str, object: *mut T) -> Result<*mut T> {
+    if object.is_null() { Err(Error::last(call)) } else { Ok(object) }
+}
