@@ -1,0 +1,129 @@
+//! The ways to make a communicator, and the choices that go with them.
+
+use std::time::Duration;
+
+use crate::{
+    Communicator, Error, Job, Result, Store, UniqueId,
+    join::{Recipe, check_size},
+    log,
+    raw::Pending,
+};
+
+/// Choices for a new [`Communicator`]. They win over the [settings](crate::settings).
+///
+/// ```no_run
+/// use allfold::{Communicator, Job};
+///
+/// let world = Communicator::builder().gpu(Job::from_env()?.local_rank()).from_env()?;
+/// # Ok::<(), allfold::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    pub(crate) gpu: Option<GpuChoice>,
+    pub(crate) timeout: Option<Option<Duration>>,
+    pub(crate) max_blocks: Option<u32>,
+    pub(crate) nccl_rules: bool,
+    /// All ranks are in this process, so nothing need listen beyond it.
+    pub(crate) loopback: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum GpuChoice {
+    Current,
+    Ordinal(usize),
+}
+
+impl Builder {
+    /// Serves buffers on this GPU as well as in host memory. Every rank needs a GPU for that, but
+    /// ranks may share one.
+    pub fn gpu(mut self, ordinal: usize) -> Self {
+        self.gpu = Some(GpuChoice::Ordinal(ordinal));
+        self
+    }
+
+    /// Serves the GPU of the joining thread's CUDA context, else GPU 0. Where a rank has no GPU or
+    /// no driver, the communicator serves host memory only.
+    pub fn current_gpu(mut self) -> Self {
+        self.gpu = Some(GpuChoice::Current);
+        self
+    }
+
+    /// How long joining, or one wait for another rank, may last. `None` is no limit.
+    pub fn timeout(mut self, timeout: Option<Duration>) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// The most thread blocks that one GPU kernel uses.
+    pub fn max_blocks(mut self, blocks: u32) -> Self {
+        self.max_blocks = Some(blocks.max(1));
+        self
+    }
+
+    /// Behaves as NCCL's clients expect. Calls have no timeout unless one is set. After a GPU call
+    /// fails, its stream stays blocked until the caller has been handed the error or has aborted.
+    pub fn nccl_rules(mut self) -> Self {
+        self.nccl_rules = true;
+        self
+    }
+
+    /// Joins as `rank` of `size`, and returns when all have.
+    pub fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Communicator> {
+        Pending::join(self, id, rank, size)?.communicator()
+    }
+
+    /// Joins the [`Job`] that a launcher started this process in.
+    pub fn from_env(&self) -> Result<Communicator> {
+        let job = Job::from_env()?;
+        self.join(&job.id()?, job.rank(), job.size())
+    }
+
+    /// Joins through `store`, in which rank 0 puts a new id under `key`. Each communicator needs a
+    /// key that has not been used.
+    pub fn from_store(
+        &self,
+        store: &(impl Store + ?Sized),
+        key: &str,
+        rank: usize,
+        size: usize,
+    ) -> Result<Communicator> {
+        check_size(rank, size)?;
+        let refused = |error| Error::System(format!("the store failed on key {key:?}: {error}"));
+        let id = if rank == 0 {
+            let id = UniqueId::listen(&log::load_settings()?.values)?;
+            store.set(key, &id.to_bytes()).map_err(refused)?;
+            id
+        } else {
+            UniqueId::from_bytes(&store.get(key).map_err(refused)?)?
+        };
+        self.join(&id, rank, size)
+    }
+
+    /// Makes all `size` ranks in this process, for its threads or for a [`Group`](crate::Group).
+    pub fn local(&self, size: usize) -> Result<Vec<Communicator>> {
+        check_size(0, size)?;
+        join_all(std::iter::repeat_n(self.clone(), size))
+    }
+
+    /// Makes one rank in this process for each of these GPUs.
+    pub fn local_gpus(&self, ordinals: &[usize]) -> Result<Vec<Communicator>> {
+        check_size(0, ordinals.len())?;
+        join_all(ordinals.iter().map(|&ordinal| self.clone().gpu(ordinal)))
+    }
+}
+
+fn join_all(builders: impl ExactSizeIterator<Item = Builder>) -> Result<Vec<Communicator>> {
+    let listener = Recipe::new(&Builder { loopback: true, ..Builder::default() })?;
+    let (id, size) = (UniqueId::listen(&listener.values)?, builders.len());
+    let start = |(rank, with)| Pending::join(&Builder { loopback: true, ..with }, &id, rank, size);
+    let ranks = builders.enumerate().map(start).collect::<Result<Vec<_>>>()?;
+    // A rank that fails before it reaches the others must not leave them waiting for it.
+    for rank in &ranks {
+        rank.wait_until_ready(&mut || ranks.iter().any(Pending::has_failed));
+    }
+    if let Some(failed) = ranks.iter().find(|rank| rank.has_failed()) {
+        failed.communicator()?;
+    }
+    ranks.iter().map(Pending::communicator).collect()
+}

@@ -1,0 +1,158 @@
+//! One rank's handle on a communicator, from joining to leaving. Its calls are in `collectives`.
+
+use std::{
+    fmt,
+    mem::{self, ManuallyDrop},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use crate::{Builder, Result, Store, UniqueId, raw::Pending, state::State, watch::Watcher};
+
+/// One rank of a group that makes collective calls together.
+///
+/// Threads may share it: one that is blocked in a receive does not hold up another's send,
+/// collective or [`abort`](Self::abort). Dropping it waits for its GPU calls and then leaves, which
+/// is no error for ranks that no longer need this one.
+pub struct Communicator {
+    pub(crate) state: Arc<State>,
+    watcher: ManuallyDrop<Watcher>,
+}
+
+impl Communicator {
+    /// Starts a communicator with a GPU, a timeout or other choices.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Joins as `rank` of `size`, for host memory. See [`Builder::join`].
+    pub fn new(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        Self::builder().join(id, rank, size)
+    }
+
+    /// Joins a launcher's job, for host memory. See [`Builder::from_env`].
+    pub fn from_env() -> Result<Self> {
+        Self::builder().from_env()
+    }
+
+    /// Joins through a key-value store, for host memory. See [`Builder::from_store`].
+    pub fn from_store(
+        store: &(impl Store + ?Sized),
+        key: &str,
+        rank: usize,
+        size: usize,
+    ) -> Result<Self> {
+        Self::builder().from_store(store, key, rank, size)
+    }
+
+    /// Makes all `size` ranks in this process, for host memory. See [`Builder::local`].
+    pub fn local(size: usize) -> Result<Vec<Self>> {
+        Self::builder().local(size)
+    }
+
+    pub(crate) fn watch(state: State) -> Result<Self> {
+        let state = Arc::new(state);
+        Ok(Self { watcher: ManuallyDrop::new(Watcher::start(&state)?), state })
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.state.rank as usize
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.state.size as usize
+    }
+
+    /// The ordinal of the GPU whose buffers it serves, if any.
+    #[inline]
+    pub fn gpu(&self) -> Option<usize> {
+        self.state.device.get().map(|device| device.gpu.ordinal())
+    }
+
+    /// The error that ended this communicator, if one has. It does not wait.
+    pub fn status(&self) -> Result<()> {
+        self.state.status()
+    }
+
+    /// Waits for the GPU calls that are queued, and reports how they ended. After a failure, what
+    /// they had not finished is filled with `0xFF` bytes (NaN).
+    pub fn wait(&self) -> Result<()> {
+        for polls in 0u64.. {
+            // Looking first means that a failure which ended the work is seen.
+            let idle = crate::raw::is_idle(self);
+            self.status()?;
+            match polls {
+                _ if idle => break,
+                ..1000 => thread::yield_now(),
+                _ => thread::sleep(Duration::from_micros((polls / 20).min(2000))),
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends every call at once, from any thread and without any other rank's help. They, and later
+    /// calls, return [`Error::Aborted`](crate::Error::Aborted). To the others this rank has left.
+    pub fn abort(&self) {
+        if self.state.mesh.check_process().is_ok() {
+            self.state.abort();
+        }
+    }
+
+    /// Makes one new communicator for each `color` that the ranks give, ordered by `key` and then
+    /// by their rank here. Every rank calls it; one that gives no colour gets none.
+    ///
+    /// ```
+    /// # allfold::Communicator::local(4)?.into_iter().map(|world| std::thread::spawn(move || {
+    /// let row = world.split(Some(world.rank() as u32 / 2), 0)?.expect("it has a colour");
+    /// assert_eq!((row.rank(), row.size()), (world.rank() % 2, 2)); // With four ranks.
+    /// # Ok::<(), allfold::Error>(())
+    /// # })).collect::<Vec<_>>().into_iter().try_for_each(|rank| rank.join().unwrap())
+    /// ```
+    pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
+        Pending::split(self, color, key, None)?.wait(&mut || false)
+    }
+
+    /// Makes another communicator of the same ranks, whose calls are ordered apart from this one's.
+    /// Every rank calls it.
+    pub fn duplicate(&self) -> Result<Self> {
+        Pending::split(self, Some(0), 0, None)?.communicator()
+    }
+
+    /// Makes a communicator of all ranks but the `excluded`, in the same order. All the others call
+    /// it, with the same list. It needs nothing from the excluded ranks, and works after a failure
+    /// or an [`abort`](Self::abort).
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        Pending::shrink(self, excluded, None)?.communicator()
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Communicator");
+        fields.field("rank", &self.rank()).field("size", &self.size()).field("gpu", &self.gpu());
+        fields.finish()
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        // A forked child has none of the threads and mappings, and the rest is its parent's.
+        if self.state.mesh.check_process().is_err() {
+            return mem::forget(Arc::clone(&self.state));
+        }
+        if thread::panicking() {
+            self.abort();
+        }
+        // A failure has been printed if it touched GPU work, and there is nobody to return it to.
+        let _ = self.wait();
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.watcher) };
+        self.state.mesh.leave();
+        self.state.executor.close();
+    }
+}

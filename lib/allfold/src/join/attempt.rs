@@ -1,0 +1,36 @@
+//! A join that another thread can end at any stage.
+
+use std::sync::{Mutex, OnceLock};
+
+use allfold_net::{Cancel, Mesh, WeakMesh};
+
+use super::{Recipe, net_config};
+use crate::{Error, Result, UniqueId};
+
+#[derive(Default)]
+pub(crate) struct Attempt {
+    cancel: Cancel,
+    /// The mesh's own calls are ended by aborting it.
+    mesh: Mutex<Option<WeakMesh>>,
+    reason: OnceLock<Error>,
+}
+
+impl Attempt {
+    pub(crate) fn join(&self, id: &UniqueId, rank: u32, size: u32, with: &Recipe) -> Result<Mesh> {
+        let joined = Mesh::join(&id.0, rank, size, &net_config(&with.values), &self.cancel);
+        let mesh = joined.map_err(|error| self.check().err().unwrap_or(error.into()))?;
+        *self.mesh.lock().expect("it is only assigned") = Some(mesh.downgrade());
+        self.check().map(|()| mesh)
+    }
+
+    pub(crate) fn end(&self, reason: Error) {
+        let _ = self.reason.set(reason);
+        self.cancel.cancel();
+        let mesh = self.mesh.lock().expect("it is only assigned").take();
+        mesh.and_then(|mesh| mesh.upgrade()).inspect(Mesh::abort);
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.reason.get().cloned().map_or(Ok(()), Err)
+    }
+}

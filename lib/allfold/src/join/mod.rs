@@ -1,0 +1,74 @@
+//! Making a communicator: from the caller's choices to a mesh, executors and a watcher.
+
+mod attempt;
+mod recipe;
+mod subset;
+
+use std::sync::{OnceLock, atomic::AtomicU64};
+
+use allfold_cuda::{Engine, Gpu};
+use allfold_net::Mesh;
+
+pub(crate) use self::{
+    attempt::Attempt,
+    recipe::{Recipe, net_config},
+    subset::{Invitations, Subset},
+};
+use crate::{
+    Communicator, Error, Result,
+    host::Executor,
+    state::{Device, State},
+};
+
+const MAX_RANKS: usize = allfold_net::MAX_RANKS as usize;
+
+pub(crate) fn check_size(rank: usize, size: usize) -> Result<()> {
+    let problem = match size {
+        1..=MAX_RANKS if rank < size => return Ok(()),
+        1..=MAX_RANKS => format!("rank {rank} is not one of {size} ranks, numbered from 0"),
+        _ => format!("a communicator has from 1 to {MAX_RANKS} ranks, not {size}"),
+    };
+    Err(Error::InvalidArgument(problem))
+}
+
+/// Sets the data path up on a mesh that has just been joined.
+pub(crate) fn finish(mesh: Mesh, recipe: Recipe) -> Result<Communicator> {
+    report_placement(&mesh);
+    let executor = Executor::open(&mesh)?;
+    let device = connect_gpu(&mesh, recipe.gpu.clone(), &recipe)?;
+    Communicator::watch(State {
+        rank: mesh.rank(),
+        size: mesh.size(),
+        executor,
+        device: device.map(OnceLock::from).unwrap_or_default(),
+        invitations: Invitations::listen(&mesh),
+        mesh,
+        recipe,
+        splits: AtomicU64::new(0),
+        error: OnceLock::new(),
+    })
+}
+
+/// Collective. There is a device on every rank or on none.
+pub(crate) fn connect_gpu(mesh: &Mesh, gpu: Option<Gpu>, with: &Recipe) -> Result<Option<Device>> {
+    let engine = Engine::connect(mesh, gpu.clone(), &with.cuda_config())?;
+    Ok(engine.zip(gpu).map(|(engine, gpu)| Device { engine, gpu }))
+}
+
+fn report_placement(mesh: &Mesh) {
+    let (rank, size) = (mesh.rank(), mesh.size());
+    let nodes: Vec<_> = (0..size).map(|rank| mesh.peer(rank).node).collect();
+    let count = nodes.iter().max().map_or(0, |&last| last as usize + 1);
+    let here = nodes.iter().filter(|&&node| node == nodes[rank as usize]).count();
+    tracing::info!(
+        "rank {rank} of {size} has joined: {} peers over shm, {} over the network",
+        here - 1,
+        size as usize - here
+    );
+    if rank == 0 && nodes.chunk_by(|a, b| a == b).count() > count {
+        tracing::warn!(
+            "ranks that share a host are not numbered consecutively, so reductions send several \
+             times the bytes over the network; have the launcher fill one host before the next"
+        );
+    }
+}

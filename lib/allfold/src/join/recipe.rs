@@ -1,0 +1,74 @@
+//! A builder's choices and the settings, merged on the caller's thread.
+
+use std::time::Duration;
+
+use allfold_cuda::Gpu;
+
+use crate::{Builder, Result, VERSION, builder::GpuChoice, log, settings::Values};
+
+const TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const STALL_WARNING: Duration = Duration::from_secs(60);
+
+/// Everything that a thread needs to make a communicator, with no look at the environment.
+#[derive(Clone)]
+pub(crate) struct Recipe {
+    pub(crate) values: Values,
+    pub(crate) gpu: Option<Gpu>,
+    nccl_rules: bool,
+}
+
+impl Recipe {
+    pub(crate) fn new(builder: &Builder) -> Result<Self> {
+        Self { values: log::load_settings()?.values, gpu: None, nccl_rules: false }.with(builder)
+    }
+
+    /// This recipe, but for what `builder` chooses.
+    pub(crate) fn with(mut self, builder: &Builder) -> Result<Self> {
+        self.values.timeout = builder.timeout.or(self.values.timeout);
+        self.values.max_blocks = builder.max_blocks.or(self.values.max_blocks);
+        self.nccl_rules |= builder.nccl_rules;
+        if builder.loopback {
+            self.values.interfaces = "=lo".parse().ok();
+        }
+        self.gpu = match (builder.gpu, self.gpu) {
+            (Some(GpuChoice::Ordinal(ordinal)), _) => Some(Gpu::open(ordinal)?),
+            (Some(GpuChoice::Current), None) => Gpu::current()?,
+            (_, inherited) => inherited,
+        };
+        Ok(self)
+    }
+
+    pub(crate) fn call_timeout(&self) -> Option<Duration> {
+        self.values.timeout.unwrap_or((!self.nccl_rules).then_some(TIMEOUT))
+    }
+
+    pub(crate) fn stall_warning(&self) -> Option<Duration> {
+        self.values.stall_warning.unwrap_or(Some(STALL_WARNING))
+    }
+
+    pub(crate) fn cuda_config(&self) -> allfold_cuda::Config {
+        allfold_cuda::Config {
+            max_blocks: self.values.max_blocks,
+            peer_access: self.values.p2p_disable != Some(true),
+            kernels: self.values.kernels.clone(),
+            hold_on_failure: self.nccl_rules,
+        }
+    }
+}
+
+pub(crate) fn net_config(values: &Values) -> allfold_net::Config {
+    let mut config = allfold_net::Config::default();
+    config.transports = values.transports.unwrap_or_default();
+    config.transports.shm &= values.shm_disable != Some(true);
+    config.transports.rdma &= values.ib_disable != Some(true);
+    config.interfaces = values.interfaces.clone().unwrap_or_default();
+    config.family = values.family.unwrap_or_default();
+    config.host_id = values.host_id.clone();
+    config.ports = values.ports.clone();
+    config.rdma.devices = values.ib_hca.clone();
+    config.rdma.gid_index = values.ib_gid_index.and_then(|index| index.try_into().ok());
+    config.join_timeout = values.timeout.unwrap_or(Some(TIMEOUT));
+    // Another version may plan a call in another way.
+    config.agree = vec![("allfold's version".into(), VERSION.into())];
+    config
+}

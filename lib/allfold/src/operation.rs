@@ -1,0 +1,154 @@
+//! From borrowed, typed buffers to a raw call: the length checks that make the safe API safe.
+
+use std::{marker::PhantomData, ptr};
+
+use allfold_fold::Element;
+use allfold_plan::{Call, Kind};
+use cudarc::driver::CudaStream;
+
+use crate::{
+    Buffer, BufferMut, Communicator, Error, ReduceOp, Result,
+    buffer::sealed::Loan,
+    raw::{Memory, Stream},
+};
+
+/// A call whose buffers are long enough, and borrowed for `'a`.
+pub(crate) struct Operation<'a> {
+    pub(crate) call: Call,
+    pub(crate) memory: Memory,
+    _loans: [Option<Loan<'a>>; 2],
+}
+
+/// An [`Operation`] before its buffers are known.
+pub(crate) struct Draft<'a, T> {
+    communicator: &'a Communicator,
+    stream: Option<&'a CudaStream>,
+    call: Call,
+    element: PhantomData<T>,
+}
+
+impl<'a, T: Element> Draft<'a, T> {
+    #[inline]
+    pub(crate) fn new(
+        communicator: &'a Communicator,
+        stream: Option<&'a CudaStream>,
+        kind: Kind,
+    ) -> Self {
+        let (operator, scalar) = ReduceOp::<T>::Sum.parts();
+        let (input, output) = (ptr::null(), ptr::null_mut());
+        let call =
+            Call { kind, input, output, count: 0, data_type: T::TYPE, operator, scalar, rank: 0 };
+        Self { communicator, stream, call, element: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn op(mut self, op: ReduceOp<T>) -> Self {
+        (self.call.operator, self.call.scalar) = op.parts();
+        self
+    }
+
+    /// Sets the root or the peer.
+    #[inline]
+    pub(crate) fn rank(mut self, rank: usize) -> Result<Self> {
+        crate::raw::check_rank(self.call.kind, rank, self.communicator.size())?;
+        self.call.rank = rank as u32;
+        Ok(self)
+    }
+
+    #[inline]
+    pub(crate) fn without_buffers(self) -> Result<Operation<'a>> {
+        self.finish([None, None])
+    }
+
+    #[inline]
+    pub(crate) fn reading(mut self, input: &'a (impl Buffer<T> + ?Sized)) -> Result<Operation<'a>> {
+        let input = input.lend(self.stream);
+        (self.call.input, self.call.count) = (input.address, input.len);
+        self.stream = input.stream;
+        self.finish([Some(input), None])
+    }
+
+    /// One buffer is both input and output. The shorter of the two is this rank's share of it.
+    #[inline]
+    pub(crate) fn in_place(
+        mut self,
+        buffer: &'a mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<Operation<'a>> {
+        let buffer = buffer.lend_mut(self.stream);
+        let (inputs, outputs) = self.shares();
+        let count = self.divide("buffer", buffer.len, inputs.max(outputs))?;
+        let own = buffer.address.wrapping_add(self.communicator.rank() * count * size_of::<T>());
+        self.call.count = count;
+        self.call.input = if self.call.kind == Kind::AllGather { own } else { buffer.address };
+        self.call.output = if self.call.kind == Kind::ReduceScatter { own } else { buffer.address };
+        self.stream = buffer.stream;
+        self.finish([Some(buffer), None])
+    }
+
+    /// The call runs on the output's stream.
+    #[inline]
+    pub(crate) fn between(
+        mut self,
+        input: &'a (impl Buffer<T> + ?Sized),
+        output: &'a mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<Operation<'a>> {
+        let output = output.lend_mut(self.stream);
+        let input = input.lend(output.stream);
+        if input.stream.is_some() != output.stream.is_some() {
+            return Err(self.refuse("one buffer is in host memory and the other on a GPU".into()));
+        }
+        let (inputs, outputs) = self.shares();
+        let count = if inputs == 0 { output.len } else { self.divide("input", input.len, inputs)? };
+        if outputs != 0 && count.checked_mul(outputs) != Some(output.len) {
+            let (given, needed) = (input.len, count as u128 * outputs as u128);
+            return Err(self.refuse(format!(
+                "an input of {given} elements needs an output of {needed}, not {}",
+                output.len
+            )));
+        }
+        self.call.count = count;
+        self.call.input = if inputs == 0 { ptr::null() } else { input.address };
+        self.call.output = if outputs == 0 { ptr::null_mut() } else { output.address };
+        self.stream = output.stream;
+        self.finish([Some(input), Some(output)])
+    }
+
+    #[inline]
+    fn shares(&self) -> (usize, usize) {
+        let is_root = self.call.rank as usize == self.communicator.rank();
+        let (inputs, outputs) = self.call.kind.blocks(is_root, self.communicator.size() as u32);
+        (inputs as usize, outputs as usize)
+    }
+
+    #[inline]
+    fn divide(&self, name: &str, len: usize, shares: usize) -> Result<usize> {
+        match shares {
+            1 => Ok(len),
+            _ if len.is_multiple_of(shares) => Ok(len / shares),
+            _ => Err(self
+                .refuse(format!("the {name}'s {len} elements do not divide among {shares} ranks"))),
+        }
+    }
+
+    #[inline]
+    fn finish(self, loans: [Option<Loan<'a>>; 2]) -> Result<Operation<'a>> {
+        let memory = match self.stream {
+            None => Memory::Host,
+            Some(stream) => {
+                let theirs = stream.context().ordinal();
+                if let Some(ours) = self.communicator.gpu().filter(|&ours| ours != theirs) {
+                    return Err(self.refuse(format!(
+                        "the stream is on GPU {theirs} and the communicator on GPU {ours}"
+                    )));
+                }
+                Memory::Device(Stream(stream.cu_stream()))
+            }
+        };
+        Ok(Operation { call: self.call, memory, _loans: loans })
+    }
+
+    #[cold]
+    fn refuse(&self, reason: String) -> Error {
+        Error::InvalidArgument(format!("{}: {reason}", self.call.kind))
+    }
+}

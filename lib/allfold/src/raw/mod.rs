@@ -1,0 +1,110 @@
+//! Untyped calls on raw pointers, for bindings to other languages.
+//!
+//! Everything here checks its arguments as the safe API does, apart from what a pointer cannot
+//! tell: how long its buffer is, and how long it lives.
+
+mod memory;
+mod pending;
+mod request;
+mod validate;
+
+pub use allfold_cuda::{Stream, is_stream_ordered};
+pub use allfold_fold::{Operator, reference};
+pub use allfold_plan::{Call, Kind, Scalar};
+pub use memory::{allocate, allocate_host, deregister, free, register};
+pub use pending::Pending;
+pub use request::{Request, run_group, start};
+pub(crate) use validate::check_rank;
+pub use validate::validate;
+
+use allfold_cuda::{Engine, Gpu};
+
+use crate::{Communicator, Error, Result, join, log, state::State};
+
+/// Where a call's buffers live.
+#[derive(Clone, Copy, Debug)]
+pub enum Memory {
+    /// In host memory. The CPU moves them.
+    Host,
+    /// Where the communicator's GPU can reach them. The call is queued on this stream.
+    Device(Stream),
+}
+
+/// Runs a host call to its end, or queues a GPU call.
+///
+/// # Safety
+/// The call's buffers have the lengths that [`Call::buffer_bytes`] gives, and nothing else uses
+/// them until the call is over. A stream is valid, and belongs to the communicator's GPU.
+#[inline]
+pub unsafe fn run(communicator: &Communicator, call: &Call, memory: Memory) -> Result<()> {
+    let state = &*communicator.state;
+    if call.kind.is_transfer() && call.rank == state.rank {
+        // SAFETY: the caller's promise. A group refuses it, since its other half is missing.
+        return unsafe { run_group(&[(communicator, *call, memory)]) };
+    }
+    validate(communicator, call)?;
+    match memory {
+        // SAFETY: the call is valid, and the rest is the caller's promise.
+        Memory::Host => unsafe { state.executor.run(call) }.map_err(|it| state.hand_over(*it)),
+        Memory::Device(stream) => {
+            // SAFETY: as above.
+            unsafe { healthy_engine(state)?.launch(call, stream) }
+                .map_err(|error| launch_failed(state, error.into()))
+        }
+    }
+}
+
+#[inline]
+fn healthy_engine(state: &State) -> Result<&Engine> {
+    if state.mesh.has_failed() {
+        state.status()?;
+    }
+    state.engine().ok_or_else(no_gpu)
+}
+
+#[cold]
+fn no_gpu() -> Error {
+    let text = "this communicator serves host memory only: every rank must join with a GPU";
+    Error::InvalidUsage(text.into())
+}
+
+/// The other ranks will wait for a kernel that was not launched, so they must be told.
+#[cold]
+fn launch_failed(state: &State, error: Error) -> Error {
+    match error {
+        Error::InvalidArgument(_) | Error::InvalidUsage(_) => error,
+        _ => state.fail_here(error),
+    }
+}
+
+/// Whether every GPU call that was queued has ended. It does not wait.
+pub fn is_idle(communicator: &Communicator) -> bool {
+    let state = &communicator.state;
+    state.mesh.check_process().is_err() || state.engine().is_none_or(Engine::is_idle)
+}
+
+/// Gives a GPU to a communicator that joined without one. Every rank calls it, on one thread.
+pub fn attach_gpu(communicator: &Communicator, ordinal: usize) -> Result<()> {
+    let state = &communicator.state;
+    state.status()?;
+    match communicator.gpu() {
+        Some(ours) if ours == ordinal => Ok(()),
+        Some(ours) => Err(Error::InvalidUsage(format!(
+            "this communicator serves GPU {ours}, and cannot serve GPU {ordinal} too"
+        ))),
+        None => log::scoped(|| {
+            let gpu = Gpu::open(ordinal).map_err(|error| state.fail_here(error.into()))?;
+            let device = join::connect_gpu(&state.mesh, Some(gpu), &state.recipe);
+            let device = device.map_err(|error| state.fail_here(error))?.ok_or_else(no_gpu)?;
+            let twice = |_| Error::InvalidUsage("two threads attached a GPU at once".into());
+            state.device.set(device).map_err(twice)
+        }),
+    }
+}
+
+/// Puts a binding's own warning in allfold's log.
+pub fn warn(text: &str) {
+    // With a bad setting there is no log yet, and the next call will say why.
+    let _ = log::load_settings();
+    log::scoped(|| tracing::warn!("{text}"));
+}

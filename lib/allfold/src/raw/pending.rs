@@ -1,0 +1,182 @@
+//! A communicator that is being made, on a thread of its own.
+//!
+//! The environment and the current GPU are read before that thread starts, and a split takes its
+//! place among the parent's calls then too.
+
+use std::{
+    mem,
+    panic::{self, AssertUnwindSafe},
+    sync::{Arc, Condvar, Mutex, MutexGuard, atomic::Ordering::Relaxed},
+    thread::JoinHandle,
+    time::Duration,
+};
+
+use allfold_net::{Process, spawn_background};
+
+use super::{Call, Kind, Memory, Operator, Scalar};
+use crate::{
+    Builder, Communicator, DataType, Error, Result, UniqueId,
+    join::{self, Attempt, Recipe, Subset},
+    log,
+};
+
+const POLL: Duration = Duration::from_millis(50);
+
+/// A join, split or shrink that is under way. One thread may have many, one for each of its ranks.
+/// Dropping it cancels it.
+#[must_use = "dropping it cancels the join"]
+pub struct Pending {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    process: Process,
+}
+
+#[derive(Default)]
+struct Shared {
+    attempt: Attempt,
+    outcome: Mutex<Option<Outcome>>,
+    ready: Condvar,
+}
+
+type Outcome = Result<Option<Communicator>>;
+
+impl Pending {
+    /// Starts [`Builder::join`].
+    pub fn join(builder: &Builder, id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        join::check_size(rank, size)?;
+        let (recipe, id) = (Recipe::new(builder)?, id.clone());
+        Self::spawn(move |attempt| {
+            let mesh = attempt.join(&id, rank as u32, size as u32, &recipe)?;
+            join::finish(mesh, recipe).map(Some)
+        })
+    }
+
+    /// Starts [`Communicator::split`]. What `builder` does not choose is as in the parent.
+    pub fn split(
+        parent: &Communicator,
+        color: Option<u32>,
+        key: i32,
+        builder: Option<&Builder>,
+    ) -> Result<Self> {
+        let recipe = inherit(parent, builder)?;
+        let mut choices = vec![[0; 2]; parent.size()];
+        choices[parent.rank()] = [color.map_or(-1, i64::from), key.into()];
+        let output = choices.as_mut_ptr();
+        let call = Call {
+            kind: Kind::AllGather,
+            input: output.wrapping_add(parent.rank()).cast(),
+            output: output.cast(),
+            count: 2,
+            data_type: DataType::Int64,
+            operator: Operator::Sum,
+            scalar: Scalar::UNUSED,
+            rank: 0,
+        };
+        // SAFETY: `choices` has one block for each rank, and the tuple drops the request first.
+        let exchange = (unsafe { super::start(&[(parent, call, Memory::Host)]) }?, choices);
+        let state = Arc::clone(&parent.state);
+        let number = state.splits.fetch_add(1, Relaxed);
+        Self::spawn(move |attempt| {
+            let mut exchange = exchange;
+            let exchanged = exchange.0.wait(&mut || attempt.check().is_err());
+            attempt.check().and(exchanged)?;
+            color.map(|_| Subset::of_split(state, number, &exchange.1).join(attempt, recipe)).transpose()
+        })
+    }
+
+    /// Starts [`Communicator::shrink`]. What `builder` does not choose is as in the parent.
+    pub fn shrink(
+        parent: &Communicator,
+        excluded: &[usize],
+        builder: Option<&Builder>,
+    ) -> Result<Self> {
+        let recipe = inherit(parent, builder)?;
+        let subset = Subset::without(Arc::clone(&parent.state), excluded)?;
+        Self::spawn(move |attempt| subset.join(attempt, recipe).map(Some))
+    }
+
+    fn spawn(work: impl FnOnce(&Attempt) -> Outcome + Send + 'static) -> Result<Self> {
+        let shared = Arc::new(Shared::default());
+        let theirs = Arc::clone(&shared);
+        let thread = spawn_background("allfold-join", move || {
+            let work = AssertUnwindSafe(|| log::scoped(|| work(&theirs.attempt)));
+            let panicked = |_| Err(Error::Internal("joining panicked".into()));
+            let outcome = panic::catch_unwind(work).unwrap_or_else(panicked);
+            *theirs.outcome() = Some(outcome);
+            theirs.ready.notify_all();
+        })?;
+        Ok(Self { shared, thread: Some(thread), process: Process::current() })
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_ready(&self) -> bool {
+        !self.process.is_current() || self.shared.outcome().is_some()
+    }
+
+    /// Makes it end soon with [`Error::Aborted`], unless it has ended.
+    pub fn cancel(&self) {
+        if !self.is_ready() {
+            self.shared.attempt.end(Error::Aborted);
+        }
+    }
+
+    /// Waits for the communicator, and hands it over once. A split with no colour gives none.
+    /// `interrupt` is as for [`Request::wait`](super::Request::wait).
+    pub fn wait(&self, interrupt: &mut dyn FnMut() -> bool) -> Result<Option<Communicator>> {
+        if !self.process.is_current() {
+            return Err(allfold_net::Error::Forked.into());
+        }
+        self.wait_until_ready(interrupt);
+        match &mut *self.shared.outcome() {
+            None => Err(Error::Interrupted),
+            Some(Err(error)) => Err(error.clone()),
+            Some(outcome) => {
+                let taken = Error::InvalidUsage("the communicator has been handed over".into());
+                mem::replace(outcome, Err(taken))
+            }
+        }
+    }
+
+    pub(crate) fn communicator(&self) -> Result<Communicator> {
+        self.wait(&mut || false).map(|made| made.expect("only a split with no colour gives none"))
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        matches!(*self.shared.outcome(), Some(Err(_)))
+    }
+
+    pub(crate) fn wait_until_ready(&self, interrupt: &mut dyn FnMut() -> bool) {
+        while !self.is_ready_within(POLL) && !interrupt() {}
+    }
+
+    fn is_ready_within(&self, time: Duration) -> bool {
+        let waited = self.shared.ready.wait_timeout_while(self.shared.outcome(), time, |it| it.is_none());
+        waited.expect("its holders do not panic").0.is_some()
+    }
+}
+
+fn inherit(parent: &Communicator, builder: Option<&Builder>) -> Result<Recipe> {
+    parent.state.mesh.check_process()?;
+    let mut recipe = parent.state.recipe.clone();
+    recipe.gpu = parent.state.device.get().map(|device| device.gpu.clone());
+    recipe.with(builder.unwrap_or(&Builder::default()))
+}
+
+impl Shared {
+    fn outcome(&self) -> MutexGuard<'_, Option<Outcome>> {
+        self.outcome.lock().expect("its holders do not panic")
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if !self.process.is_current() {
+            return mem::forget((Arc::clone(&self.shared), self.thread.take()));
+        }
+        self.cancel();
+        // Nothing can cut a name lookup short. A thread that is in one cleans up by itself.
+        if self.is_ready_within(10 * POLL) {
+            let _ = self.thread.take().map(JoinHandle::join);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Several calls at once. Either all are valid and start, or none does.
+
+use std::{collections::HashMap, mem, sync::Arc};
+
+use allfold_cuda::Engine;
+
+use super::{Call, Kind, Memory, healthy_engine, launch_failed, validate};
+use crate::{
+    Communicator, Error, Result,
+    host::{self, Ticket},
+    state::State,
+};
+
+/// Host calls that have been started. They advance while a thread tests or waits for them.
+///
+/// Dropping it before they end aborts their communicators, so that their buffers are free again.
+#[must_use = "the calls advance only while they are tested or waited for"]
+pub struct Request {
+    unfinished: Vec<(Arc<State>, Ticket)>,
+    error: Option<Error>,
+}
+
+/// Queues the GPU calls with one launch for each communicator, then runs the host calls together
+/// to their end.
+///
+/// # Safety
+/// As for [`run`](super::run), for each call.
+pub unsafe fn run_group(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
+    // SAFETY: the caller's promise; the wait cannot be interrupted, so the calls end here.
+    unsafe { start(calls) }?.wait(&mut || false)
+}
+
+/// Queues the GPU calls, and starts the host calls in this order.
+///
+/// # Safety
+/// As for [`run`](super::run), for each call. A host call is over when its request has given
+/// `Ok(true)` from a test, `Ok` from a wait or an error other than [`Error::Interrupted`], or has
+/// been dropped.
+pub unsafe fn start(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> {
+    calls.iter().try_for_each(|(communicator, call, _)| validate(communicator, call))?;
+    check_transfers_to_self(calls)?;
+    let mut launches = Vec::new();
+    for &(communicator, call, memory) in calls {
+        if let Memory::Device(stream) = memory {
+            launches.push((healthy_engine(&communicator.state)?, call, stream));
+        }
+    }
+    // SAFETY: the calls are valid, and the rest is the caller's promise.
+    if let Some(Err(error)) = (!launches.is_empty()).then(|| unsafe { Engine::launch_group(&launches) }) {
+        let error = Error::from(error);
+        for (communicator, ..) in calls {
+            launch_failed(&communicator.state, error.clone());
+        }
+        return Err(error);
+    }
+    let mut request = Request { unfinished: Vec::new(), error: None };
+    for (Communicator { state, .. }, call, memory) in calls {
+        if matches!(memory, Memory::Host) {
+            // SAFETY: as above. Other communicators' calls go on if this one has failed.
+            match unsafe { state.executor.start(call) } {
+                Ok(ticket) => request.unfinished.push((Arc::clone(state), ticket)),
+                Err(failure) => drop(request.error.get_or_insert(state.hand_over(*failure))),
+            }
+        }
+    }
+    Ok(request)
+}
+
+/// No other rank can take up a send to oneself, so it would wait for ever without its receive.
+fn check_transfers_to_self(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
+    let mut lengths = HashMap::<_, [Vec<usize>; 2]>::new();
+    for (Communicator { state, .. }, call, memory) in calls {
+        if call.kind.is_transfer() && call.rank == state.rank {
+            let pair = lengths.entry((Arc::as_ptr(state), mem::discriminant(memory))).or_default();
+            pair[usize::from(call.kind == Kind::Receive)].push(call.block_bytes());
+        }
+    }
+    match lengths.values().find(|[sent, received]| sent != received) {
+        None => Ok(()),
+        Some([sent, received]) => Err(Error::InvalidUsage(format!(
+            "a rank's send to itself needs its receive in the same group, but the sends have \
+             {sent:?} bytes and the receives {received:?}"
+        ))),
+    }
+}
+
+impl Request {
+    /// Advances the calls as far as they go without waiting, and says whether all have ended.
+    pub fn test(&mut self) -> Result<bool> {
+        self.check_process()?;
+        self.unfinished.retain(|(state, ticket)| match state.executor.test(*ticket) {
+            Ok(done) => !done,
+            Err(failure) => {
+                self.error.get_or_insert(state.hand_over(*failure));
+                false
+            }
+        });
+        if self.unfinished.is_empty() { self.outcome().map(|()| true) } else { Ok(false) }
+    }
+
+    /// Waits until all the calls have ended. `interrupt` is asked about ten times a second; if it
+    /// says yes, the result is [`Error::Interrupted`] and the wait can be taken up again.
+    pub fn wait(&mut self, interrupt: &mut dyn FnMut() -> bool) -> Result<()> {
+        self.check_process()?;
+        if !self.unfinished.is_empty() {
+            let tickets: Vec<_> =
+                self.unfinished.iter().map(|(state, ticket)| (&state.executor, *ticket)).collect();
+            match host::wait(&tickets, interrupt) {
+                Ok(true) => {}
+                Ok(false) => return Err(Error::Interrupted),
+                Err((index, failure)) => {
+                    self.error.get_or_insert(self.unfinished[index].0.hand_over(*failure));
+                }
+            }
+            self.unfinished.clear();
+        }
+        self.outcome()
+    }
+
+    fn outcome(&self) -> Result<()> {
+        self.error.clone().map_or(Ok(()), Err)
+    }
+
+    fn check_process(&self) -> Result<()> {
+        Ok(self.unfinished.iter().try_for_each(|(state, _)| state.mesh.check_process())?)
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        if self.check_process().is_err() {
+            return mem::forget(mem::take(&mut self.unfinished));
+        }
+        for (state, ticket) in &self.unfinished {
+            if matches!(state.executor.test(*ticket), Ok(false)) {
+                state.abort();
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The checks that every call passes before it touches memory or takes a number.
+
+use allfold_plan::{Call, Kind, Scalar};
+
+use crate::{Communicator, Error, Result};
+
+/// Refuses a call that is made in a forked child, or that has a root or peer out of range, a size
+/// of 2^48 bytes or more, a null buffer, or buffers that overlap other than in place.
+///
+/// In place, the shorter buffer is this rank's block of the longer one.
+#[inline]
+pub fn validate(communicator: &Communicator, call: &Call) -> Result<()> {
+    let state = &*communicator.state;
+    state.mesh.check_process()?;
+    if call.kind.has_root() || call.kind.is_transfer() {
+        check_rank(call.kind, call.rank as usize, state.size as usize)?;
+    }
+    check_buffers(call, state.rank, state.size).map_err(|flaw| flaw.describe(call))
+}
+
+#[inline]
+pub(crate) fn check_rank(kind: Kind, rank: usize, size: usize) -> Result<()> {
+    #[cold]
+    fn refuse(kind: Kind, rank: usize, size: usize) -> Error {
+        let role = if kind.has_root() { "root" } else { "peer" };
+        Error::InvalidArgument(format!("{kind}: {role} {rank} is not one of the {size} ranks"))
+    }
+    if rank < size { Ok(()) } else { Err(refuse(kind, rank, size)) }
+}
+
+#[derive(Clone, Copy)]
+enum Flaw {
+    TooLong,
+    Null(&'static str),
+    Wraps,
+    Overlap,
+}
+
+#[inline]
+fn check_buffers(call: &Call, rank: u32, size: u32) -> Result<(), Flaw> {
+    // Every rank gives the same verdict on a size, whichever of them is the root.
+    let (read, written) = call.kind.blocks(true, size);
+    let most = u128::from(read.max(written).max(1)) * call.data_type.size() as u128;
+    if call.count as u128 * most >= u128::from(Call::BYTE_LIMIT) {
+        return Err(Flaw::TooLong);
+    }
+    let (read, written) = call.buffer_bytes(rank, size);
+    let (input, output) = (call.input.addr(), call.output.addr());
+    if read != 0 && input == 0 {
+        return Err(Flaw::Null("input"));
+    }
+    if written != 0 && output == 0 {
+        return Err(Flaw::Null("output"));
+    }
+    if call.is_premultiplied() && call.scalar == Scalar::At(0) {
+        return Err(Flaw::Null("scalar's address"));
+    }
+    let ends = input.checked_add(read).zip(output.checked_add(written));
+    let (input_end, output_end) = ends.ok_or(Flaw::Wraps)?;
+    let apart = read == 0 || written == 0 || input_end <= output || output_end <= input;
+    let own = |blocks: usize| blocks + rank as usize * call.block_bytes();
+    let in_place = || match call.kind {
+        Kind::AllGather | Kind::Gather => input == own(output),
+        Kind::ReduceScatter | Kind::Scatter => output == own(input),
+        _ => input == output,
+    };
+    if apart || in_place() { Ok(()) } else { Err(Flaw::Overlap) }
+}
+
+impl Flaw {
+    #[cold]
+    fn describe(self, call: &Call) -> Error {
+        let Call { kind, count, data_type, input, output, .. } = *call;
+        let reason = match self {
+            Self::TooLong => "a buffer must be shorter than 2^48 bytes".into(),
+            Self::Null(what) => format!("the {what} is null"),
+            Self::Wraps => "a buffer runs past the end of the address space".into(),
+            Self::Overlap => {
+                let rule = match kind {
+                    Kind::AllGather | Kind::Gather => "the input is this rank's block of the output",
+                    Kind::ReduceScatter | Kind::Scatter => {
+                        "the output is this rank's block of the input"
+                    }
+                    _ => "they are the same",
+                };
+                format!("input {input:p} and output {output:p} overlap; in place, {rule}")
+            }
+        };
+        Error::InvalidArgument(format!("{kind} of {count} {data_type}: {reason}"))
+    }
+}

@@ -1,0 +1,116 @@
+use std::{fs, time::Duration};
+
+use super::*;
+
+/// Loads `environment`, where `{}` stands for a folder that holds `files` and is the home folder.
+fn load(environment: &[(&str, &str)], files: &[(&str, &[u8])]) -> Result<Settings> {
+    let folder = tempfile::tempdir().unwrap();
+    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    let variables = environment.iter().chain(&[("HOME", "{}")]).map(|(name, value)| {
+        (name.to_string(), value.replace("{}", folder.path().to_str().unwrap()))
+    });
+    Assignments::gather(variables, &folder.path().join("system"))?.resolve()
+}
+
+fn from_file(text: &[u8]) -> Result<Settings> {
+    load(&[("ALLFOLD_CONF_FILE", "~/ours")], &[("ours", text)])
+}
+
+#[test]
+fn the_reference_page_is_the_table() {
+    let row = |it: &Setting| {
+        format!("| `{}` | {} | {} | {} |\n", it.name, it.choices, it.default, it.purpose)
+    };
+    let rows: String = TABLE.iter().map(row).collect();
+    let table = format!("| Name | Values | Default | What it does |\n|---|---|---|---|\n{rows}\n");
+    let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/settings.md"));
+    assert!(page.unwrap().contains(&table), "docs/settings.md must have this table:\n{table}");
+}
+
+#[test]
+fn times_are_read_as_people_type_them() {
+    let timeout = |text| load(&[("ALLFOLD_TIMEOUT", text)], &[]).map(|it| it.values.timeout);
+    for text in ["90", "90s", " 90 S ", "'90'", "1.5m", "1.5 Minutes", "90000ms", "\"90 sec\"\r"] {
+        assert_eq!(timeout(text), Ok(Some(Some(Duration::from_secs(90)))), "{text}");
+    }
+    for text in ["off", "OFF", "0", "0s", "none", "False"] {
+        assert_eq!(timeout(text), Ok(Some(None)), "{text}");
+    }
+    for text in ["soon", "-1", "1,5m", "5 fortnights", "1e99", "nan"] {
+        let error = timeout(text).unwrap_err().to_string();
+        assert!(error.contains("ALLFOLD_TIMEOUT") && error.contains("`5m`"), "{error}");
+    }
+    assert_eq!(timeout(""), Ok(None));
+}
+
+#[test]
+fn lists_ranges_and_switches_are_too() {
+    let values = |name, text| load(&[(name, text)], &[]).map(|it| it.values);
+    let chosen = values("ALLFOLD_TRANSPORT", "TCP, shm,").unwrap().transports.unwrap();
+    assert_eq!((chosen.shm, chosen.tcp, chosen.rdma), (true, true, false));
+    assert_eq!(values("ALLFOLD_PORT_RANGE", "5000 - 5009").unwrap().ports, Some(5000..=5009));
+    assert_eq!(values("NCCL_IB_DISABLE", "True").unwrap().ib_disable, Some(true));
+    assert_eq!(values("ALLFOLD_ROOT", "tcp://[::1]:99").unwrap().root.unwrap(), "[::1]:99");
+    for (name, text) in [
+        ("ALLFOLD_TRANSPORT", "udp"),
+        ("ALLFOLD_TRANSPORT", ","),
+        ("ALLFOLD_PORT_RANGE", "9-1"),
+        ("ALLFOLD_ROOT", "node7"),
+        ("ALLFOLD_ENABLE", "maybe"),
+        ("ALLFOLD_LOG", "loud"),
+        ("ALLFOLD_CONF_FILE", "{}/absent"),
+        ("ALLFOLD_CONF_FILE", "/dev/zero"),
+    ] {
+        assert!(values(name, text).unwrap_err().to_string().starts_with(name), "{name}={text}");
+    }
+}
+
+#[test]
+fn files_are_read_as_editors_leave_them() {
+    let wide = "\u{FEFF}ALLFOLD_SECRET=a#b\r\n".encode_utf16().flat_map(u16::to_le_bytes);
+    for text in [
+        &b"ALLFOLD_SECRET=a#b"[..],
+        b"\xEF\xBB\xBFALLFOLD_SECRET=a#b\r\n\r\n",
+        b"# caf\xE9\rALLFOLD_SECRET=a#b\r",
+        b"  export\tallfold_secret = a#b # the secret\n",
+        b"ALLFOLD_SECRET=old\nALLFOLD_SECRET='a#b'# it's new\n",
+        &wide.collect::<Vec<_>>(),
+    ] {
+        let settings = from_file(text).unwrap();
+        assert_eq!(settings.values.secret.as_deref(), Some("a#b"), "{}", text.escape_ascii());
+        assert!(settings.warnings.is_empty() && !format!("{settings:?}").contains("a#b"));
+    }
+    assert_eq!(from_file(b"NCCL_HOSTID=\"a #b\"").unwrap().values.host_id.unwrap(), "a #b");
+    for text in [&b"\nALLFOLD_TIMEOUT 5m"[..], b"\nALLFOLD_SECRET=\"a", b"\nALLFOLD_TIMEOUT=5x"] {
+        assert!(from_file(text).unwrap_err().to_string().contains("ours:2"));
+    }
+}
+
+#[test]
+fn the_nearest_source_wins() {
+    let names = ["NCCL_HOSTID", "NCCL_IB_HCA", "NCCL_SOCKET_IFNAME", "NCCL_DEBUG_FILE"];
+    let file = |count, value| names[..count].iter().map(move |name| format!("{name}={value}\n"));
+    let [ours, users, system] =
+        [(2, "b"), (3, "c"), (4, "d")].map(|(count, value)| file(count, value).collect::<String>());
+    let settings = load(
+        &[("NCCL_HOSTID", "a"), ("ALLFOLD_CONF_FILE", "{}/ours")],
+        &[("ours", ours.as_ref()), (".nccl.conf", users.as_ref()), ("system", system.as_ref())],
+    );
+    let entries = settings.unwrap().entries;
+    let entry = |name| entries.iter().find(|entry| entry.setting.name == name).unwrap();
+    assert_eq!(names.map(|name| entry(name).value.clone().unwrap()), ["a", "b", "c", "d"]);
+    assert_eq!(entry(names[0]).source, Source::Environment);
+    assert!(entry(names[2]).source.to_string().ends_with(".nccl.conf:3"));
+}
+
+#[test]
+fn typos_get_a_warning_and_nccls_oddities_stop_nothing() {
+    let warnings = |name, value| load(&[(name, value)], &[]).unwrap().warnings;
+    for name in ["ALLFOLD_TIMOUT", "ALFOLD_TIMEOUT", "allfold_timeout"] {
+        assert!(warnings(name, "5")[0].ends_with("did you mean ALLFOLD_TIMEOUT?"), "{name}");
+    }
+    assert!(warnings("NCCL_MAX_CTAS", "many")[0].contains("NCCL_MAX_CTAS"));
+    for (name, value) in [("NCCL_DEBUG", "debug"), ("NCCL_ALGO", "Ring"), ("PATH", "/bin")] {
+        assert_eq!(warnings(name, value), [""; 0]);
+    }
+}

@@ -1,0 +1,100 @@
+//! Reading a setting's value as people type it. `None` means that the text is not such a value.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use allfold_net::{Family, Transports};
+use tracing::level_filters::LevelFilter;
+
+/// Removes spaces and one pair of quotes from around a value.
+pub(super) fn unquote(text: &str) -> &str {
+    let text = text.trim();
+    let within = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
+    within('"').or_else(|| within('\'')).map_or(text, str::trim)
+}
+
+pub(super) fn switch(text: &str) -> Option<bool> {
+    match &*text.to_ascii_lowercase() {
+        "1" | "true" | "on" | "yes" | "y" => Some(true),
+        "0" | "false" | "off" | "no" | "n" => Some(false),
+        _ => None,
+    }
+}
+
+/// A length of time, or `Some(None)` for no limit.
+pub(super) fn limit(text: &str) -> Option<Option<Duration>> {
+    let text = text.to_ascii_lowercase();
+    if switch(&text) == Some(false) || ["none", "never", "inf", "infinite"].contains(&&*text) {
+        return Some(None);
+    }
+    let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    let unit = match unit {
+        "ms" => 0.001,
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+        "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
+        "d" | "day" | "days" => 86400.0,
+        _ => return None,
+    };
+    let time = Duration::try_from_secs_f64(number.trim().parse::<f64>().ok()? * unit).ok()?;
+    Some((!time.is_zero()).then_some(time))
+}
+
+pub(super) fn transports(text: &str) -> Option<Transports> {
+    let text = text.to_ascii_lowercase();
+    if text == "auto" {
+        return Some(Transports::default());
+    }
+    let mut chosen = Transports { shm: false, tcp: false, rdma: false };
+    for name in text.split([',', ';', '+', ' ', '\t']).filter(|name| !name.is_empty()) {
+        match name {
+            "shm" => chosen.shm = true,
+            "tcp" => chosen.tcp = true,
+            "rdma" => chosen.rdma = true,
+            _ => return None,
+        }
+    }
+    (chosen.shm || chosen.tcp || chosen.rdma).then_some(chosen)
+}
+
+pub(super) fn ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (first, last) = text.split_once(['-', ':', '–']).unwrap_or((text, text));
+    let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+    (0 < first && first <= last).then_some(first..=last)
+}
+
+pub(super) fn level(text: &str) -> Option<LevelFilter> {
+    match &*text.to_ascii_lowercase() {
+        "none" => Some(LevelFilter::OFF),
+        "warning" => Some(LevelFilter::WARN),
+        name => match switch(name) {
+            Some(on) => Some(if on { LevelFilter::INFO } else { LevelFilter::OFF }),
+            None => name.parse().ok(),
+        },
+    }
+}
+
+/// NCCL's `INFO` has its choice of algorithms in it, so it is our `debug`.
+pub(super) fn nccl_level(text: &str) -> Option<LevelFilter> {
+    match &*text.to_ascii_lowercase() {
+        "version" | "warn" | "warning" | "abort" => Some(LevelFilter::WARN),
+        "info" | "debug" => Some(LevelFilter::DEBUG),
+        "trace" => Some(LevelFilter::TRACE),
+        _ => None,
+    }
+}
+
+pub(super) fn family(text: &str) -> Option<Family> {
+    match &*text.to_ascii_lowercase() {
+        "af_inet" | "inet" | "ipv4" => Some(Family::V4),
+        "af_inet6" | "inet6" | "ipv6" => Some(Family::V6),
+        _ => None,
+    }
+}
+
+/// Checks the form `host:port`, leaving the host for the resolver.
+pub(super) fn address(text: &str) -> Option<String> {
+    let (host, port) = text.rsplit_once(':')?;
+    let host = host.strip_prefix("tcp://").unwrap_or(host).trim();
+    let port = port.trim().parse::<u16>().ok().filter(|&port| port != 0)?;
+    (!host.is_empty()).then(|| format!("{host}:{port}"))
+}

@@ -1,0 +1,100 @@
+//! What a communicator shares with its watcher and its unfinished requests.
+//!
+//! The mesh holds the job's first failure. This turns it into the sticky error, and is the one
+//! place that stops and releases the GPU's kernels because of it.
+
+use std::sync::{OnceLock, atomic::AtomicU64};
+
+use allfold_cuda::Engine;
+use allfold_net::{Cause, Failure, Mesh};
+
+use crate::{
+    Error, Result,
+    host::Executor,
+    join::{Invitations, Recipe},
+    log, watch,
+};
+
+pub(crate) struct State {
+    pub(crate) rank: u32,
+    pub(crate) size: u32,
+    pub(crate) executor: Executor,
+    pub(crate) device: OnceLock<Device>,
+    pub(crate) mesh: Mesh,
+    /// What this communicator was made with, which its splits inherit.
+    pub(crate) recipe: Recipe,
+    pub(crate) invitations: Invitations,
+    pub(crate) splits: AtomicU64,
+    pub(crate) error: OnceLock<Error>,
+}
+
+pub(crate) struct Device {
+    pub(crate) engine: Engine,
+    pub(crate) gpu: allfold_cuda::Gpu,
+}
+
+impl State {
+    #[inline]
+    pub(crate) fn engine(&self) -> Option<&Engine> {
+        self.device.get().map(|device| &device.engine)
+    }
+
+    /// The sticky error. A kernel may have met a disagreement since the watcher last looked.
+    pub(crate) fn status(&self) -> Result<()> {
+        self.mesh.check_process()?;
+        watch::check_kernels(self);
+        self.mesh.failure().map_or(Ok(()), |failure| Err(self.hand_over(failure)))
+    }
+
+    /// The error for a caller. Now that it knows, streams that were held for its sake go on.
+    #[cold]
+    pub(crate) fn hand_over(&self, failure: Failure) -> Error {
+        let error = self.stop(failure);
+        self.engine().inspect(|engine| engine.release());
+        error
+    }
+
+    /// Makes the kernels give up, and settles the sticky error.
+    pub(crate) fn stop(&self, failure: Failure) -> Error {
+        let error = self.error.get_or_init(|| {
+            let error = self.explain(failure);
+            // A GPU call has returned before it can fail, and some callers never ask.
+            if error != Error::Aborted && watch::has_used_gpu(self) {
+                log::print_always(&format!("rank {}: {error}", self.rank));
+            }
+            error
+        });
+        self.engine().inspect(|engine| engine.stop());
+        error.clone()
+    }
+
+    /// Fails the job because of something that only this rank has met.
+    #[cold]
+    pub(crate) fn fail_here(&self, error: Error) -> Error {
+        let _ = self.error.set(error.clone());
+        let message = format!("{} failed: {error}", self.mesh.describe(self.rank));
+        self.fail(Cause::Local, self.rank, message);
+        self.status().err().unwrap_or(error)
+    }
+
+    pub(crate) fn fail(&self, cause: Cause, culprit: u32, message: String) {
+        self.mesh.fail(Failure { cause, culprit, reporter: self.rank, message });
+    }
+
+    pub(crate) fn abort(&self) {
+        self.mesh.abort();
+        let _ = self.status();
+        self.executor.close();
+    }
+
+    fn explain(&self, failure: Failure) -> Error {
+        match failure.cause {
+            Cause::Left => {
+                watch::disagreement_at_farewell(self, failure.culprit).unwrap_or(failure)
+            }
+            Cause::Local if failure.culprit == self.rank => return Error::System(failure.message),
+            _ => failure,
+        }
+        .into()
+    }
+}

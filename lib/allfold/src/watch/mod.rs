@@ -1,0 +1,200 @@
+//! The thread that watches a communicator's waits, on the host and on the GPU alike.
+//!
+//! Calls only publish what they wait for, so watching costs them nothing. When a wait lasts, the
+//! watcher asks the peer to compare calls, later warns of who is behind, and at last times out.
+//! Every verdict goes through the mesh, which ends the wait on all ranks.
+
+mod history;
+mod notice;
+mod roll;
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError, Sender},
+    },
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use allfold_net::{Cause, spawn_background};
+use allfold_plan::{Fingerprint, Memory};
+
+pub(crate) use self::history::{check_kernels, disagreement_at_farewell, has_used_gpu};
+use self::{notice::Notice, roll::Roll};
+use crate::{Result, log, state::State};
+
+const TOPIC: u8 = 0;
+const TICK: Duration = Duration::from_millis(100);
+/// How long a wait lasts before each comparison. The peer may reach its call at any time.
+const COMPARE_EVERY: Duration = Duration::from_millis(400);
+/// How long data may still arrive for a kernel from a rank that has left.
+const LAST_DATA: Duration = Duration::from_millis(500);
+
+/// Stops and joins its thread when dropped.
+pub(crate) struct Watcher {
+    events: Sender<Event>,
+    thread: Option<JoinHandle<()>>,
+}
+
+enum Event {
+    Notice(u32, Notice),
+    Failed,
+    Stop,
+}
+
+/// A call, and the peer that it is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Wait {
+    call: Fingerprint,
+    peer: u32,
+}
+
+struct Age {
+    since: Instant,
+    compared: Instant,
+    peer_left: Option<Instant>,
+}
+
+impl Watcher {
+    pub(crate) fn start(state: &Arc<State>) -> Result<Self> {
+        let (events, inbox) = mpsc::channel();
+        let (notices, failures, size) = (events.clone(), events.clone(), state.size);
+        let receive = move |from, bytes: &[u8]| {
+            if let Some(notice) = Notice::decode(bytes, size) {
+                let _ = notices.send(Event::Notice(from, notice));
+            }
+        };
+        let watch = Watch {
+            state: Arc::clone(state),
+            waits: HashMap::new(),
+            awake_since: Instant::now(),
+            roll: Roll::default(),
+            warned: None,
+        };
+        let thread = spawn_background("allfold-watch", move || log::scoped(|| watch.run(&inbox)))?;
+        state.mesh.on_notice(TOPIC, Box::new(receive));
+        state.mesh.on_failure(Box::new(move |_| drop(failures.send(Event::Failed))));
+        // The communicator outlives the mesh's thread, so this is never the last reference.
+        let weak = Arc::downgrade(state);
+        let farewell = move || weak.upgrade().map(|it| history::farewell(&it)).unwrap_or_default();
+        state.mesh.set_farewell(Box::new(farewell));
+        Ok(Self { events, thread: Some(thread) })
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        let _ = self.events.send(Event::Stop);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+struct Watch {
+    state: Arc<State>,
+    waits: HashMap<Wait, Age>,
+    awake_since: Instant,
+    roll: Roll,
+    /// The start of the latest wait that was warned of, and how long it had lasted then.
+    warned: Option<(Instant, Duration)>,
+}
+
+impl Watch {
+    fn run(mut self, inbox: &Receiver<Event>) {
+        let mut next_look = Instant::now() + TICK;
+        while !self.state.mesh.has_failed() {
+            match inbox.recv_timeout(next_look.saturating_duration_since(Instant::now())) {
+                Ok(Event::Notice(from, notice)) => self.receive(from, notice),
+                Ok(Event::Failed) | Err(RecvTimeoutError::Timeout) => {}
+                Ok(Event::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+            }
+            let now = Instant::now();
+            if now >= next_look {
+                self.look(now, now - next_look);
+                next_look = now + TICK;
+            }
+        }
+        self.state.mesh.failure().map(|failure| self.state.stop(failure));
+    }
+
+    fn receive(&mut self, from: u32, notice: Notice) {
+        match notice {
+            Notice::Compare(theirs) => history::compare(&self.state, from, theirs),
+            Notice::CallRoll => {
+                self.roll.heard_call();
+                notice::send(&self.state, from, &Notice::Present(self.presence()));
+            }
+            Notice::Present(presence) => self.roll.mark(from, presence),
+            Notice::Report(report) => self.roll.adopt(report),
+        }
+    }
+
+    fn presence(&self) -> roll::Presence {
+        roll::Presence { last: history::last(&self.state), wait: self.oldest().map(|it| it.0) }
+    }
+
+    fn oldest(&self) -> Option<(Wait, Instant)> {
+        self.waits.iter().map(|(&wait, age)| (wait, age.since)).min_by_key(|&(_, since)| since)
+    }
+
+    /// `late` is how long after its time this look comes.
+    fn look(&mut self, now: Instant, late: Duration) {
+        check_kernels(&self.state);
+        let current = history::waits(&self.state);
+        // A process that was stopped itself has not been waiting for the others all that time.
+        if late > Duration::from_secs(1) {
+            self.awake_since = now;
+        }
+        self.waits.retain(|wait, _| current.iter().any(|it| it.0 == *wait));
+        for (wait, moved) in current {
+            let since = moved.unwrap_or(now);
+            let age = self.waits.entry(wait).or_insert(Age { since, compared: since, peer_left: None });
+            age.since = moved.unwrap_or(age.since).max(self.awake_since);
+            age.check(&self.state, wait, now);
+        }
+        if let Some((wait, since)) = self.oldest() {
+            self.check_stall(wait, since, now - since);
+        }
+    }
+
+    fn check_stall(&mut self, wait: Wait, since: Instant, waited: Duration) {
+        let recipe = &self.state.recipe;
+        let timeout = recipe.call_timeout().filter(|&timeout| waited >= timeout);
+        // Each warning about one wait comes after twice as long as the one before.
+        let again = self.warned.filter(|it| it.0 == since).map(|it| it.1 * 2);
+        let warn = again.or(recipe.stall_warning()).is_some_and(|after| waited >= after);
+        if timeout.is_none() && !warn {
+            return;
+        }
+        let Some(report) = self.roll.report(&self.state, self.presence()) else { return };
+        let (rank, call, who) = (self.state.rank, history::words(wait.call), &report.text);
+        if let Some(timeout) = timeout {
+            let message =
+                format!("rank {rank} timed out after {timeout:?} (ALLFOLD_TIMEOUT) in {call}: {who}");
+            self.state.fail(Cause::Timeout, report.culprit, message);
+        } else {
+            let seconds = waited.as_secs_f32();
+            tracing::warn!("rank {rank} has waited {seconds:.1} s in {call}: {who}");
+            self.warned = Some((since, waited));
+        }
+    }
+}
+
+impl Age {
+    fn check(&mut self, state: &State, wait: Wait, now: Instant) {
+        let Wait { call, peer } = wait;
+        if state.mesh.has_left(peer) {
+            // The host's executor knows when a link has run dry. A kernel cannot.
+            let left = *self.peer_left.get_or_insert(now);
+            if call.memory() == Memory::Device && now - left.max(self.since) >= LAST_DATA {
+                let (who, call) = (state.mesh.describe(peer), history::words(call));
+                let message = format!("{who} left while rank {} needed it for {call}", state.rank);
+                state.fail(Cause::Left, peer, message);
+            }
+        } else if now - self.compared >= COMPARE_EVERY && history::is_collective(call) {
+            self.compared = now;
+            notice::send(state, peer, &Notice::Compare(call));
+        }
+    }
+}
