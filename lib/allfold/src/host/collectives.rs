@@ -1,0 +1,115 @@
+//! A communicator's collectives, which run one at a time in the order that they were started.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use allfold_net::{Outcome, Port, Waiter};
+use allfold_plan::{Call, Fingerprint, Plan, Planner, Profile, Topology};
+
+use super::{
+    Progress,
+    lane::{Finished, Work},
+    ledger::{Stall, Wait},
+    run::{Run, Workspace},
+};
+
+/// The stream that collectives are counted in.
+pub(super) const STREAM: usize = 0;
+
+pub(super) struct Collectives {
+    port: Port,
+    planner: Planner,
+    workspace: Workspace,
+    current: Option<(Arc<Plan>, Run)>,
+    stall: Stall,
+    queue: VecDeque<(Call, Fingerprint)>,
+}
+
+// SAFETY: the pointers are to buffers that callers have lent to their calls, not to a thread.
+unsafe impl Send for Collectives {}
+
+impl Collectives {
+    pub(super) fn new(port: Port) -> Self {
+        let mesh = port.mesh();
+        let topology = Topology::new((0..mesh.size()).map(|rank| mesh.peer(rank).node));
+        Self {
+            planner: Planner::new(mesh.rank(), topology, Profile::HOST),
+            port,
+            workspace: Workspace::default(),
+            current: None,
+            stall: Stall::default(),
+            queue: VecDeque::new(),
+        }
+    }
+
+    /// # Safety
+    /// The call is valid, and its buffers stay so until it has finished or the lane is halted.
+    pub(super) unsafe fn push(&mut self, call: &Call, fingerprint: Fingerprint) {
+        self.queue.push_back((*call, fingerprint));
+    }
+
+    /// Runs a call while nothing else is pending, for as long as its waits are brief. Returns true
+    /// if it finished, and otherwise leaves it pending.
+    ///
+    /// # Safety
+    /// As for [`push`](Self::push).
+    #[inline]
+    pub(super) unsafe fn run_briefly(
+        &mut self,
+        call: &Call,
+        fingerprint: Fingerprint,
+    ) -> Outcome<bool> {
+        let Self { port, planner, workspace, .. } = self;
+        let plan = planner.plan(call);
+        // SAFETY: the caller's promise.
+        let mut run = unsafe { Run::new(call, fingerprint, plan, port) };
+        let mut waiter = Waiter::new();
+        while waiter.is_brief() && !port.mesh().has_failed() {
+            match run.advance(plan, port, workspace)? {
+                Progress::Done => {
+                    port.wake_peers();
+                    return Ok(true);
+                }
+                Progress::Paused | Progress::Stuck { moved: true, .. } => waiter.reset(),
+                Progress::Stuck { moved: false, .. } => {
+                    waiter.watch(port)?;
+                    waiter.pause(Duration::MAX);
+                }
+            }
+        }
+        self.current = Some((Arc::clone(plan), run));
+        Ok(false)
+    }
+}
+
+impl Work for Collectives {
+    fn port(&mut self) -> &mut Port {
+        &mut self.port
+    }
+
+    fn is_idle(&self) -> bool {
+        self.current.is_none() && self.queue.is_empty()
+    }
+
+    fn advance(&mut self, finished: &Finished) -> Outcome<bool> {
+        if self.current.is_none()
+            && let Some((call, fingerprint)) = self.queue.pop_front()
+        {
+            let plan = Arc::clone(self.planner.plan(&call));
+            // SAFETY: the promise made to `push`.
+            let run = unsafe { Run::new(&call, fingerprint, &plan, &self.port) };
+            self.current = Some((plan, run));
+        }
+        let Some((plan, run)) = &mut self.current else { return Ok(false) };
+        let progress = run.advance(plan, &mut self.port, &mut self.workspace)?;
+        self.stall.note(progress.moved(), progress.holdout());
+        if progress == Progress::Done {
+            self.current = None;
+            finished.count(STREAM);
+        }
+        Ok(progress.moved())
+    }
+
+    fn waits(&mut self, waits: &mut Vec<Wait>) {
+        waits.extend(self.current.as_ref().and_then(|(_, run)| self.stall.wait(run.fingerprint)));
+    }
+}

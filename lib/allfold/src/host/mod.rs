@@ -1,0 +1,198 @@
+//! The executor for calls on host memory. `docs/host-path.md` has the tour.
+//!
+//! There is no thread here: an operation moves only while some caller runs, starts, tests or waits
+//! on its communicator. Once any of those has returned a failure, no buffer is touched again.
+
+mod collectives;
+mod inbound;
+mod lane;
+mod ledger;
+mod run;
+#[cfg(test)]
+mod tests;
+mod transfers;
+mod waiting;
+
+use allfold_net::{Cause, Failure, Mesh, Outcome, Port, Waiter};
+use allfold_plan::{Call, Fingerprint, Memory};
+use collectives::Collectives;
+use lane::{Finished, Lane, Work};
+use ledger::Ledger;
+pub(crate) use ledger::Wait;
+use transfers::Transfers;
+pub(crate) use waiting::wait;
+
+/// An output of this size would push itself out of the cache, so it is written around it.
+const STREAM_FROM_BYTES: usize = 4 << 20;
+
+/// Names an operation that has been started.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket {
+    stream: usize,
+    number: u64,
+}
+
+/// How an operation's turn ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Progress {
+    Done,
+    /// It could go on, but has had its turn.
+    Paused,
+    /// It needs a message from `peer`, or for `peer` to take one.
+    Stuck {
+        moved: bool,
+        peer: u32,
+    },
+}
+
+impl Progress {
+    fn moved(self) -> bool {
+        !matches!(self, Self::Stuck { moved: false, .. })
+    }
+
+    fn holdout(self) -> Option<u32> {
+        if let Self::Stuck { peer, .. } = self { Some(peer) } else { None }
+    }
+}
+
+/// One communicator's host operations. Any number of threads may use it at once.
+pub(crate) struct Executor {
+    mesh: Mesh,
+    collectives: Lane<Collectives>,
+    transfers: Lane<Transfers>,
+    finished: Finished,
+    ledger: Ledger,
+}
+
+impl Executor {
+    /// Collective.
+    pub(crate) fn open(mesh: &Mesh) -> allfold_net::Result<Self> {
+        Ok(Self {
+            mesh: mesh.clone(),
+            collectives: Lane::new(Collectives::new(Port::open(
+                mesh,
+                allfold_net::Lane::Collective,
+            )?)),
+            transfers: Lane::new(Transfers::new(Port::open(mesh, allfold_net::Lane::Transfer)?)),
+            finished: Finished::new(transfers::streams(mesh.size())),
+            ledger: Ledger::new(),
+        })
+    }
+
+    /// Runs a call to its end.
+    ///
+    /// # Safety
+    /// The call is valid, its buffers are in host memory, and this is not a forked child.
+    #[inline]
+    pub(crate) unsafe fn run(&self, call: &Call) -> Outcome<()> {
+        // SAFETY: the caller's promise, which holds until the wait has ended.
+        let ticket = unsafe { self.submit(call, true) }?;
+        if self.finished.includes(ticket) {
+            return Ok(());
+        }
+        wait(&[(self, ticket)], &mut || false).map(drop).map_err(|(_, failure)| failure)
+    }
+
+    /// Starts a call, and does what needs no waiting.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run). The buffers stay valid until the call is seen to have finished or
+    /// failed, or the executor is closed.
+    pub(crate) unsafe fn start(&self, call: &Call) -> Outcome<Ticket> {
+        // SAFETY: the caller's promise.
+        let ticket = unsafe { self.submit(call, false) }?;
+        self.test(ticket).map(|_| ticket)
+    }
+
+    /// Gives every pending operation a turn, and says whether this one has finished.
+    pub(crate) fn test(&self, ticket: Ticket) -> Outcome<bool> {
+        let advanced = if self.finished.includes(ticket) { Ok(false) } else { self.advance(None) };
+        if self.finished.includes(ticket) { Ok(true) } else { advanced.map(|_| false) }
+    }
+
+    /// Drops what is pending and frees the links. Later calls fail.
+    pub(crate) fn close(&self) {
+        // In a forked child a lock may be held by a thread that is not there.
+        if self.mesh.check_process().is_ok() {
+            self.collectives.halt();
+            self.transfers.halt();
+        }
+    }
+
+    /// The operations that are stuck. It never blocks.
+    pub(crate) fn waits(&self) -> Vec<Wait> {
+        let mut waits = Vec::new();
+        self.collectives.waits(&mut waits);
+        self.transfers.waits(&mut waits);
+        waits
+    }
+
+    /// The collective of this number, if it is among the latest that were started.
+    pub(crate) fn recorded(&self, number: u32) -> Option<Fingerprint> {
+        self.ledger.recorded(number)
+    }
+
+    /// The latest collective that was started.
+    pub(crate) fn last(&self) -> Option<Fingerprint> {
+        self.recorded(self.ledger.started().checked_sub(1)? as u32)
+    }
+
+    /// Numbers a call and queues it. A `blocking` collective that has nothing to keep moving
+    /// besides itself runs here, under one lock, until it has finished or must sleep.
+    #[inline(always)]
+    unsafe fn submit(&self, call: &Call, blocking: bool) -> Outcome<Ticket> {
+        let submit = || -> Option<Ticket> {
+            if self.mesh.has_failed() {
+                return None;
+            }
+            if call.kind.is_transfer() {
+                let mut guard = self.transfers.lock();
+                // SAFETY: the caller's promise.
+                let ticket = unsafe { guard.as_mut()?.push(call) };
+                self.transfers.set_busy();
+                return Some(ticket);
+            }
+            let mut guard = self.collectives.lock();
+            let collectives = guard.as_mut()?;
+            let ticket = Ticket { stream: collectives::STREAM, number: self.ledger.started() };
+            let fingerprint = Fingerprint::of(call, ticket.number as u32, Memory::Host);
+            self.ledger.record(fingerprint);
+            if !blocking || !collectives.is_idle() || self.transfers.is_busy() {
+                // SAFETY: the caller's promise.
+                unsafe { collectives.push(call, fingerprint) };
+                self.collectives.set_busy();
+                return Some(ticket);
+            }
+            // SAFETY: the caller's promise.
+            match unsafe { collectives.run_briefly(call, fingerprint) } {
+                Ok(true) => self.finished.count(collectives::STREAM),
+                Ok(false) => self.collectives.set_busy(),
+                Err(_) => *guard = None,
+            }
+            guard.as_ref().map(|_| ticket)
+        };
+        submit().ok_or_else(|| self.give_up())
+    }
+
+    /// Gives every pending operation a turn, and says whether any moved.
+    fn advance(&self, mut waiter: Option<&mut Waiter>) -> Outcome<bool> {
+        let mut advance = || {
+            if self.mesh.has_failed() {
+                return None;
+            }
+            let moved = self.collectives.advance(&self.finished, waiter.as_deref_mut())?;
+            Some(self.transfers.advance(&self.finished, waiter.as_deref_mut())? | moved)
+        };
+        advance().ok_or_else(|| self.give_up())
+    }
+
+    /// Stops everything, and returns the reason. Every error below has been given to the mesh.
+    #[cold]
+    fn give_up(&self) -> Box<Failure> {
+        self.close();
+        let rank = self.mesh.rank();
+        let message =
+            format!("{} used its communicator after closing it", self.mesh.describe(rank));
+        allfold_net::fail(&self.mesh, Cause::Aborted, rank, message)
+    }
+}

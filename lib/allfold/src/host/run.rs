@@ -1,0 +1,299 @@
+//! One collective on its way through a plan.
+//!
+//! A step is taken whole or not at all: it first gathers its messages and finds room for what it
+//! sends, and only then touches a buffer. So a run can stop between any two steps and resume later.
+
+use std::slice;
+
+use allfold_fold::{Reduction, Source, copy};
+use allfold_net::{Cause, Header, Outcome, Port};
+use allfold_plan::{Action, Call, Extent, Fingerprint, Place, Plan, Scalar, Schedule, Step};
+
+use super::{Progress, STREAM_FROM_BYTES, inbound::Expected};
+
+/// A run gives others their turn, and looks for a failure, after this many iterations of its plan.
+const ITERATIONS_PER_TURN: usize = 4;
+
+/// Buffers that one run after another uses, so that none allocates.
+#[derive(Default)]
+pub(super) struct Workspace {
+    /// Only its capacity is used.
+    scratch: Vec<u8>,
+    /// The sources that the current step has so far.
+    sources: Vec<Source>,
+    /// Its local destinations, and the peers that it sends to.
+    locals: Vec<*mut u8>,
+    peers: Vec<u32>,
+}
+
+pub(super) struct Run {
+    pub(super) fingerprint: Fingerprint,
+    input: *const u8,
+    output: *mut u8,
+    reduction: Reduction,
+    schedule: Schedule,
+    /// Whether peers may read the input where it is.
+    lends_input: bool,
+    /// Whether output that this run does not read again goes around the cache.
+    streams: bool,
+    iteration: usize,
+    step: usize,
+}
+
+impl Run {
+    /// # Safety
+    /// The call is valid, and its buffers stay so for as long as the run is advanced.
+    #[inline]
+    pub(super) unsafe fn new(
+        call: &Call,
+        fingerprint: Fingerprint,
+        plan: &Plan,
+        port: &Port,
+    ) -> Self {
+        let (rank, ranks) = (port.mesh().rank(), port.mesh().size());
+        let (read, written) = call.buffer_bytes(rank, ranks);
+        let (input, output) = (call.input, call.output);
+        let in_place =
+            input.addr() < output.addr() + written && output.addr() < input.addr() + read;
+        Self {
+            fingerprint,
+            input,
+            output,
+            // SAFETY: the caller's promise.
+            reduction: unsafe { reduction_of(call, ranks) },
+            schedule: plan.schedule(call),
+            lends_input: plan.lends_in_place || !in_place,
+            // In place, reading the input has already brought the lines in.
+            streams: written >= STREAM_FROM_BYTES && !(in_place && read >= written),
+            iteration: 0,
+            step: 0,
+        }
+    }
+
+    /// Takes the steps that can be taken now. `plan` is the one that the run was made with.
+    #[inline]
+    pub(super) fn advance(
+        &mut self,
+        plan: &Plan,
+        port: &mut Port,
+        workspace: &mut Workspace,
+    ) -> Outcome<Progress> {
+        let mut moved = false;
+        let turn_ends = self.iteration + ITERATIONS_PER_TURN;
+        while self.iteration < self.schedule.iterations() {
+            if self.iteration == turn_ends {
+                return port.flush().map(|_| Progress::Paused);
+            }
+            for step in &plan.steps[self.step..] {
+                if let Some(round) = self.schedule.round_of(step, self.iteration) {
+                    // SAFETY: the promise made to `new`, and plans keep within the call's buffers.
+                    if !unsafe { self.take(step, round, port, workspace) }? {
+                        let peer = port.holdout();
+                        // The peer may be waiting for bytes that a socket has not taken yet.
+                        return port.flush().map(|_| Progress::Stuck { moved, peer });
+                    }
+                    moved = true;
+                }
+                self.step += 1;
+            }
+            (self.iteration, self.step) = (self.iteration + 1, 0);
+        }
+        Ok(if port.flush()? {
+            Progress::Done
+        } else {
+            Progress::Stuck { moved, peer: port.holdout() }
+        })
+    }
+
+    /// False if a message or room is lacking.
+    #[inline(always)]
+    unsafe fn take(
+        &self,
+        step: &Step,
+        round: usize,
+        port: &mut Port,
+        workspace: &mut Workspace,
+    ) -> Outcome<bool> {
+        let extent = self.schedule.extent(step.span, round);
+        let header = Header { fingerprint: self.fingerprint.0, tag: round as u32 };
+        let bytes_of = |form| extent.len * self.schedule.bytes_of(form);
+        let expect = |peer, bytes| Expected { peer, header, bytes: bytes..=bytes };
+        let bytes = bytes_of(step.result_form());
+        let Workspace { scratch, sources, locals, peers } = workspace;
+
+        if let (Action::Copy, Place::Peer(peer, _), &[local @ Place::Output(_)]) =
+            (step.action, step.sources[0].place, &step.destinations[..])
+        {
+            let destination = self.address(local, extent, scratch, port)?;
+            // SAFETY: the extent lies in the output, and is the same until the step is taken.
+            return Ok(
+                unsafe { expect(peer, bytes).receive(port, destination, self.streams) }?.is_some()
+            );
+        }
+
+        for operand in &step.sources[sources.len()..] {
+            let data = match operand.place {
+                Place::Peer(peer, _) => match expect(peer, bytes_of(operand.form)).peek(port)? {
+                    Some((start, _)) => start,
+                    None => return Ok(false),
+                },
+                local => self.address(local, extent, scratch, port)?,
+            };
+            sources.push(Source { data, form: operand.form, level: operand.level });
+        }
+        locals.clear();
+        peers.clear();
+        for &place in &step.destinations {
+            match place {
+                Place::Peer(peer, _) => peers.push(peer),
+                local => locals.push(self.address(local, extent, scratch, port)?),
+            }
+        }
+
+        // SAFETY: every source and local destination covers the extent, in its own form.
+        let taken = unsafe {
+            match step.action {
+                Action::Copy => self.copy(step, &header, bytes, port, workspace),
+                Action::Fold(_) => self.fold(step, &header, (extent.len, bytes), port, workspace),
+            }
+        }?;
+        if taken {
+            workspace.sources.clear();
+            step.sources
+                .iter()
+                .filter_map(|source| source.place.peer())
+                .try_for_each(|peer| port.release(peer))?;
+        }
+        Ok(taken)
+    }
+
+    #[inline(always)]
+    unsafe fn copy(
+        &self,
+        step: &Step,
+        header: &Header,
+        bytes: usize,
+        port: &mut Port,
+        workspace: &Workspace,
+    ) -> Outcome<bool> {
+        let (source, peers) = (workspace.sources[0].data, &workspace.peers[..]);
+        // SAFETY: the source holds `bytes`. The output is written once, and the plan says when the
+        // input is left alone; the run ends only when its loans are back.
+        unsafe {
+            let payload = payload(source, bytes);
+            let sent = match step.sources[0].place {
+                _ if peers.is_empty() => true,
+                Place::Input(_) if self.lends_input => port.lend(peers, header, payload)?,
+                Place::Output(_) => port.lend(peers, header, payload)?,
+                _ => port.send(peers, header, payload)?,
+            };
+            if sent && bytes > 0 {
+                for (&local, &place) in workspace.locals.iter().zip(&step.destinations) {
+                    copy(source, local, bytes, self.streams && place != Place::Scratch);
+                }
+            }
+            Ok(sent)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn fold(
+        &self,
+        step: &Step,
+        header: &Header,
+        (count, bytes): (usize, usize),
+        port: &mut Port,
+        Workspace { sources, locals, peers, .. }: &mut Workspace,
+    ) -> Outcome<bool> {
+        let Action::Fold(output) = step.action else { unreachable!("the step is a fold") };
+        let into_output = matches!(step.destinations[0], Place::Output(_));
+        let fold = |destinations: &[*mut u8], streams| {
+            if count > 0 {
+                // SAFETY: the caller's promise, and a reservation holds `bytes`.
+                unsafe {
+                    self.reduction.streaming(streams).fold(sources, output, destinations, count)
+                };
+            }
+        };
+        if peers.is_empty() {
+            fold(locals, self.streams && into_output);
+            return Ok(true);
+        }
+        if into_output && !port.would_copy(peers, locals[0], bytes) {
+            if !port.has_room(peers, bytes)? {
+                return Ok(false);
+            }
+            fold(locals, false);
+            // SAFETY: the output is written once, and the run ends only when its loans are back.
+            let sent = unsafe { port.lend(peers, header, payload(locals[0], bytes)) }?;
+            assert!(sent, "a link took back the room that it had offered");
+            return Ok(true);
+        }
+        let Some(reservation) = port.reserve(peers, bytes)? else { return Ok(false) };
+        locals.push(reservation.as_ptr());
+        fold(locals, self.streams && into_output);
+        // SAFETY: the fold has filled the reservation, which is the latest.
+        unsafe { port.commit(peers, header, reservation) }.map(|()| true)
+    }
+
+    /// Where `extent` starts in a local place.
+    #[inline(always)]
+    fn address(
+        &self,
+        place: Place,
+        extent: Extent,
+        scratch: &mut Vec<u8>,
+        port: &Port,
+    ) -> Outcome<*mut u8> {
+        Ok(match place {
+            Place::Input(block) => {
+                self.input.cast_mut().wrapping_add(self.schedule.offset(block, extent))
+            }
+            Place::Output(block) => self.output.wrapping_add(self.schedule.offset(block, extent)),
+            Place::Scratch => {
+                // This grows it at a run's first use or not at all, so nothing in it is lost.
+                let bytes = self.schedule.scratch_bytes();
+                if scratch.try_reserve_exact(bytes).is_err() {
+                    let mesh = port.mesh();
+                    let message = format!(
+                        "{}: no memory for {bytes} bytes of scratch",
+                        mesh.describe(mesh.rank())
+                    );
+                    return Err(allfold_net::fail(mesh, Cause::Local, mesh.rank(), message));
+                }
+                scratch
+                    .as_mut_ptr()
+                    .wrapping_add(extent.scratch_start * self.schedule.partial_bytes)
+            }
+            Place::Peer(..) => unreachable!("a message has no local address"),
+        })
+    }
+}
+
+/// # Safety
+/// A scalar's address is readable for one element.
+#[inline]
+pub(super) unsafe fn reduction_of(call: &Call, ranks: u32) -> Reduction {
+    let mut scalar = [0; 8];
+    match call.scalar {
+        Scalar::Value(value) => scalar = value,
+        // SAFETY: the caller's promise.
+        Scalar::At(address) if call.is_premultiplied() => unsafe {
+            scalar
+                .as_mut_ptr()
+                .copy_from_nonoverlapping(address as *const u8, call.data_type.size());
+        },
+        Scalar::At(_) => {}
+    }
+    Reduction::new(call.data_type, call.operator, ranks, scalar)
+}
+
+/// A buffer of no bytes may be null, which a slice may not.
+///
+/// # Safety
+/// `start` is readable for `bytes` while the result is in use.
+#[inline]
+pub(super) unsafe fn payload<'a>(start: *const u8, bytes: usize) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    if bytes == 0 { &[] } else { unsafe { slice::from_raw_parts(start, bytes) } }
+}

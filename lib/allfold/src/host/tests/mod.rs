@@ -1,0 +1,164 @@
+//! Executors on real links, with threads for ranks.
+
+mod collectives;
+mod faults;
+mod resources;
+mod transfers;
+
+use std::{
+    panic, ptr, slice,
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use allfold_fold::{DataType, Operator};
+use allfold_net::{Cancel, Cause, Config, Mesh, UniqueId};
+use allfold_plan::{Call, Kind, Scalar};
+
+use super::{Executor, Ticket, wait};
+
+/// A job that takes longer has hung, and is failed.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Placements give each rank's node: shared memory within one, TCP between them.
+const TWO_RANKS: [&[u32]; 2] = [&[0, 0], &[0, 1]];
+const THREE_RANKS: [&[u32]; 3] = [&[0, 0, 0], &[0, 1, 2], &[0, 0, 1]];
+
+struct Rank {
+    rank: u32,
+    ranks: u32,
+    mesh: Mesh,
+    executor: Executor,
+}
+
+impl Rank {
+    /// The tests' buffers outlive their calls, which is all that the executor asks.
+    fn run(&self, call: &Call) -> allfold_net::Outcome<()> {
+        // SAFETY: see above.
+        unsafe { self.executor.run(call) }
+    }
+
+    fn start(&self, call: &Call) -> (&Executor, Ticket) {
+        // SAFETY: as for `run`.
+        (&self.executor, unsafe { self.executor.start(call) }.unwrap())
+    }
+
+    /// Returns once this rank's executor, driven by another thread, has begun a long wait.
+    fn until_stuck(&self) -> super::Wait {
+        let start = Instant::now();
+        loop {
+            if let Some(&wait) = self.executor.waits().first() {
+                return wait;
+            }
+            assert!(start.elapsed() < PATIENCE, "no operation got stuck");
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+fn finish(operations: &[(&Executor, Ticket)]) {
+    assert!(wait(operations, &mut || false).unwrap());
+}
+
+fn join(nodes: &[u32]) -> Vec<Rank> {
+    let mut config = Config::default();
+    config.interfaces = "=lo".parse().unwrap();
+    config.transports.rdma = false;
+    config.join_timeout = Some(PATIENCE);
+    let (id, ranks) = (UniqueId::new(&config).unwrap(), nodes.len() as u32);
+    thread::scope(|scope| {
+        let threads = (0..).zip(nodes).map(|(rank, node)| {
+            let (id, mut config) = (&id, config.clone());
+            config.host_id = Some(format!("node{node}"));
+            scope.spawn(move || {
+                let mesh = Mesh::join(id, rank, ranks, &config, &Cancel::new()).unwrap();
+                Rank { rank, ranks, executor: Executor::open(&mesh).unwrap(), mesh }
+            })
+        });
+        threads.collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Runs `body` on a thread per rank. Each leaves when it is done, whatever the others are doing.
+fn job(nodes: &[u32], body: impl Fn(Rank) + Sync) {
+    let ranks = join(nodes);
+    let meshes: Vec<_> = ranks.iter().map(|rank| rank.mesh.downgrade()).collect();
+    let (running, all_done) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let spawn = |rank| {
+            let (body, running) = (&body, running.clone());
+            scope.spawn(move || (body(rank), drop(running)))
+        };
+        let threads: Vec<_> = ranks.into_iter().map(spawn).collect();
+        drop(running);
+        let hung = all_done.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout);
+        for mesh in meshes.iter().filter(|_| hung).filter_map(|mesh| mesh.upgrade()) {
+            allfold_net::fail(&mesh, Cause::Timeout, mesh.rank(), "the test hung".into());
+        }
+        threads.into_iter().for_each(|thread| drop(thread.join().map_err(panic::resume_unwind)));
+        assert!(!hung, "the job on {nodes:?} hung");
+    });
+}
+
+/// Bytes on the heap, or from the allocator so that they can be lent.
+struct Buffer {
+    start: *mut u8,
+    len: usize,
+    heap: Option<Vec<u8>>,
+}
+
+impl Buffer {
+    fn new(contents: &[u8], lendable: bool) -> Self {
+        let mut heap = (!lendable).then(|| contents.to_vec());
+        let start = match &mut heap {
+            Some(heap) => heap.as_mut_ptr(),
+            None => allfold_net::allocate(contents.len()).unwrap().as_ptr(),
+        };
+        // SAFETY: the memory is new, and as long as `contents`.
+        unsafe { start.copy_from(contents.as_ptr(), contents.len()) };
+        Self { start, len: contents.len(), heap }
+    }
+
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: the buffer owns them, and the tests look only between calls.
+        unsafe { slice::from_raw_parts(self.start, self.len) }
+    }
+
+    fn fill(&self, byte: u8) {
+        // SAFETY: as above.
+        unsafe { self.start.write_bytes(byte, self.len) };
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: no call uses the buffer any more.
+        assert_eq!(unsafe { allfold_net::free(self.start) }, self.heap.is_none());
+    }
+}
+
+const BARRIER: Call = Call {
+    kind: Kind::Barrier,
+    input: ptr::null(),
+    output: ptr::null_mut(),
+    count: 0,
+    data_type: DataType::Uint8,
+    operator: Operator::Sum,
+    scalar: Scalar::UNUSED,
+    rank: 0,
+};
+
+/// A call on all the bytes of one buffer, in place. `rank` is its root or peer.
+fn on_bytes(kind: Kind, buffer: &Buffer, rank: u32) -> Call {
+    Call { kind, input: buffer.start, output: buffer.start, count: buffer.len, rank, ..BARRIER }
+}
+
+/// Bytes in which no shift goes unnoticed, made faster than random ones.
+fn pattern(bytes: usize, seed: u64) -> Vec<u8> {
+    const PRIME: usize = 4099;
+    let mut pattern = allfold_fold::reference::sample(DataType::Uint8, bytes.min(PRIME), seed)
+        .repeat(bytes.div_ceil(PRIME));
+    pattern.truncate(bytes);
+    pattern
+}

@@ -1,0 +1,150 @@
+//! Sends and receives.
+
+use super::*;
+
+const SIZES: [usize; 10] = [0, 1, 96, 97, 4096, 4097, 65_536, 65_537, 700_001, 9 << 20];
+
+#[test]
+fn every_rank_sends_every_size_to_every_rank_itself_included() {
+    for (nodes, lendable) in
+        THREE_RANKS.into_iter().flat_map(|nodes| [(nodes, false), (nodes, true)])
+    {
+        job(nodes, |rank| {
+            let contents = |from: u32, to: u32, bytes| pattern(bytes, (3 * from + to).into());
+            let pairs =
+                || SIZES[..9].iter().flat_map(|&bytes| (0..3).map(move |peer| (peer, bytes)));
+            let sent: Vec<_> = pairs()
+                .map(|(peer, bytes)| {
+                    (peer, Buffer::new(&contents(rank.rank, peer, bytes), lendable))
+                })
+                .collect();
+            let received: Vec<_> = pairs()
+                .map(|(peer, bytes)| (peer, Buffer::new(&vec![0; bytes], lendable)))
+                .collect();
+            let sends =
+                sent.iter().map(|(peer, buffer)| rank.start(&on_bytes(Kind::Send, buffer, *peer)));
+            let receives = received
+                .iter()
+                .map(|(peer, buffer)| rank.start(&on_bytes(Kind::Receive, buffer, *peer)));
+            finish(&sends.chain(receives).collect::<Vec<_>>());
+            sent.iter().for_each(|(_, buffer)| buffer.fill(0));
+            for (peer, buffer) in &received {
+                assert!(
+                    buffer.bytes() == contents(*peer, rank.rank, buffer.len),
+                    "{} bytes",
+                    buffer.len
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn blocking_calls_echo_every_size() {
+    for nodes in TWO_RANKS {
+        job(nodes, |rank| {
+            for bytes in SIZES {
+                let (expected, peer) = (pattern(bytes, 1), 1 - rank.rank);
+                let (first, second) =
+                    (Buffer::new(&expected, true), Buffer::new(&vec![0; bytes], false));
+                if rank.rank == 0 {
+                    rank.run(&on_bytes(Kind::Send, &first, peer)).unwrap();
+                    first.fill(0);
+                }
+                rank.run(&on_bytes(Kind::Receive, &second, peer)).unwrap();
+                assert!(second.bytes() == expected);
+                if rank.rank == 1 {
+                    rank.run(&on_bytes(Kind::Send, &second, peer)).unwrap();
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn a_send_that_is_stuck_holds_up_no_other_peer_and_no_collective() {
+    for nodes in THREE_RANKS {
+        job(nodes, |rank| {
+            let (large, small) = (
+                Buffer::new(&vec![rank.rank as u8; 16 << 20], false),
+                Buffer::new(&vec![rank.rank as u8; 3 << 20], false),
+            );
+            let stuck = (rank.rank == 0).then(|| rank.start(&on_bytes(Kind::Send, &large, 1)));
+            match rank.rank {
+                0 => rank.run(&on_bytes(Kind::Send, &small, 2)).unwrap(),
+                2 => rank.run(&on_bytes(Kind::Receive, &small, 0)).unwrap(),
+                _ => {}
+            }
+            rank.run(&BARRIER).unwrap();
+            // Rank 0 is in a collective, which must keep its send moving.
+            if rank.rank == 1 {
+                rank.run(&on_bytes(Kind::Receive, &large, 0)).unwrap();
+                assert!(large.bytes() == vec![0; large.len]);
+            }
+            rank.run(&BARRIER).unwrap();
+            finish(stuck.as_slice());
+        });
+    }
+}
+
+#[test]
+fn a_thread_asleep_in_a_receive_holds_up_no_other_thread() {
+    for nodes in TWO_RANKS {
+        job(nodes, |rank| {
+            let peer = 1 - rank.rank;
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    let buffer = Buffer::new(&[9; 5000], false);
+                    rank.run(&on_bytes(Kind::Receive, &buffer, peer)).unwrap();
+                    assert_eq!(buffer.bytes(), [peer as u8; 5000]);
+                });
+                assert_eq!(rank.until_stuck().peer, peer);
+                rank.run(&BARRIER).unwrap();
+                rank.run(&on_bytes(
+                    Kind::Send,
+                    &Buffer::new(&[rank.rank as u8; 5000], false),
+                    peer,
+                ))
+                .unwrap();
+            });
+        });
+    }
+}
+
+#[test]
+fn a_sender_may_leave_before_its_messages_are_read() {
+    for nodes in TWO_RANKS {
+        let [receiver, sender] = <[Rank; 2]>::try_from(join(nodes)).ok().unwrap();
+        let contents = [pattern(8, 1), pattern(30_000, 2)];
+        for bytes in &contents {
+            sender.run(&on_bytes(Kind::Send, &Buffer::new(bytes, false), 0)).unwrap();
+        }
+        sender.run(&on_bytes(Kind::Broadcast, &Buffer::new(&contents[1], false), 1)).unwrap();
+        drop(sender);
+        while !receiver.mesh.has_left(1) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        for (kind, bytes) in [
+            (Kind::Broadcast, &contents[1]),
+            (Kind::Receive, &contents[0]),
+            (Kind::Receive, &contents[1]),
+        ] {
+            let buffer = Buffer::new(&vec![0; bytes.len()], false);
+            receiver.run(&on_bytes(kind, &buffer, 1)).unwrap();
+            assert!(buffer.bytes() == bytes);
+        }
+    }
+}
+
+#[test]
+fn an_interrupted_wait_can_be_resumed() {
+    for nodes in TWO_RANKS {
+        let ranks = join(nodes);
+        let (from, to) = (Buffer::new(&[7; 100], false), Buffer::new(&[0; 100], false));
+        let receive = ranks[0].start(&on_bytes(Kind::Receive, &to, 1));
+        assert!(!wait(&[receive], &mut || true).unwrap());
+        assert!(!receive.0.test(receive.1).unwrap());
+        finish(&[ranks[1].start(&on_bytes(Kind::Send, &from, 0)), receive]);
+        assert_eq!(to.bytes(), from.bytes());
+    }
+}

@@ -1,0 +1,214 @@
+//! Sends and receives. Each peer and direction is a *stream* that runs in order and on its own.
+//!
+//! A send is cut into parts of the sender's choosing, and is at least one message, however short.
+
+use std::collections::VecDeque;
+
+use allfold_net::{Header, Outcome, Port};
+use allfold_plan::{Call, Fingerprint, Kind, Memory};
+
+use super::{
+    Progress, STREAM_FROM_BYTES, Ticket, collectives,
+    inbound::{Expected, disagreement},
+    lane::{Finished, Work},
+    ledger::{Stall, Wait},
+    run::payload,
+};
+
+/// Small parts let the two copies through shared memory overlap; large ones save system calls.
+const MAPPED_PART_BYTES: usize = 64 << 10;
+const QUEUED_PART_BYTES: usize = 512 << 10;
+/// A transfer gives others their turn after this many parts.
+const PARTS_PER_TURN: usize = 16;
+
+/// The stream in which this kind of transfer with `peer` is counted.
+const fn stream_of(kind: Kind, peer: u32) -> usize {
+    collectives::STREAM + 1 + 2 * peer as usize + matches!(kind, Kind::Receive) as usize
+}
+
+/// How many streams a communicator has.
+pub(super) const fn streams(ranks: u32) -> usize {
+    stream_of(Kind::Send, ranks)
+}
+
+struct Transfer {
+    call: Call,
+    fingerprint: Fingerprint,
+    parts: u32,
+    moved_bytes: usize,
+    stall: Stall,
+}
+
+impl Transfer {
+    fn left(&self) -> usize {
+        self.call.block_bytes() - self.moved_bytes
+    }
+
+    fn advance(&mut self, port: &mut Port) -> Outcome<Progress> {
+        let peer = self.call.rank;
+        for parts in 0..PARTS_PER_TURN {
+            let stuck = Progress::Stuck { moved: parts > 0, peer };
+            if self.left() == 0 && self.parts > 0 {
+                return Ok(if self.call.kind == Kind::Receive || port.is_flushed(peer)? {
+                    Progress::Done
+                } else {
+                    stuck
+                });
+            }
+            let header = Header { fingerprint: self.fingerprint.0, tag: self.parts };
+            let part = match self.call.kind {
+                Kind::Send => self.send_part(port, &header)?,
+                _ => self.receive_part(port, header)?,
+            };
+            let Some(bytes) = part else { return Ok(stuck) };
+            (self.parts, self.moved_bytes) = (self.parts + 1, self.moved_bytes + bytes);
+        }
+        Ok(Progress::Paused)
+    }
+
+    fn send_part(&self, port: &mut Port, header: &Header) -> Outcome<Option<usize>> {
+        let peer = self.call.rank;
+        // A part that joined a backlog would be copied whole, where it can as well wait in place.
+        let most = match port.is_mapped(peer) {
+            true => MAPPED_PART_BYTES,
+            false if port.is_flushed(peer)? => QUEUED_PART_BYTES,
+            false => return Ok(None),
+        };
+        let bytes = self.left().min(most);
+        // SAFETY: the part lies in the input, which is left alone until the link is flushed.
+        let sent = unsafe {
+            port.lend(
+                &[peer],
+                header,
+                payload(self.call.input.wrapping_add(self.moved_bytes), bytes),
+            )
+        }?;
+        Ok(sent.then_some(bytes))
+    }
+
+    fn receive_part(&self, port: &mut Port, header: Header) -> Outcome<Option<usize>> {
+        let expected =
+            Expected { peer: self.call.rank, header, bytes: self.left().min(1)..=self.left() };
+        let streaming = self.call.block_bytes() >= STREAM_FROM_BYTES;
+        // SAFETY: the output has room for what is left, and the place changes only between parts.
+        unsafe {
+            expected.receive(port, self.call.output.wrapping_add(self.moved_bytes), streaming)
+        }
+    }
+}
+
+#[derive(Default)]
+struct Stream {
+    started: u64,
+    queue: VecDeque<Transfer>,
+}
+
+pub(super) struct Transfers {
+    port: Port,
+    streams: Vec<Stream>,
+    /// The streams whose queues are not empty.
+    active: Vec<usize>,
+}
+
+// SAFETY: the pointers are to buffers that callers have lent to their calls, not to a thread.
+unsafe impl Send for Transfers {}
+
+impl Transfers {
+    pub(super) fn new(port: Port) -> Self {
+        let streams = (0..streams(port.mesh().size())).map(|_| Stream::default()).collect();
+        Self { port, streams, active: Vec::new() }
+    }
+
+    /// # Safety
+    /// The call is a valid send or receive, and its buffer stays so until it has finished or the
+    /// lane is halted.
+    pub(super) unsafe fn push(&mut self, call: &Call) -> Ticket {
+        let index = stream_of(call.kind, call.rank);
+        let stream = &mut self.streams[index];
+        let ticket = Ticket { stream: index, number: stream.started };
+        let fingerprint = Fingerprint::of(call, ticket.number as u32, Memory::Host);
+        if stream.queue.is_empty() {
+            self.active.push(index);
+        }
+        stream.started += 1;
+        stream.queue.push_back(Transfer {
+            call: *call,
+            fingerprint,
+            parts: 0,
+            moved_bytes: 0,
+            stall: Stall::default(),
+        });
+        ticket
+    }
+
+    fn finish(&mut self, stream: usize, finished: &Finished) {
+        self.streams[stream].queue.pop_front();
+        finished.count(stream);
+    }
+
+    /// Copies the oldest send to this rank itself into its oldest receive from itself, if both are there.
+    fn pair_with_self(&mut self, finished: &Finished) -> Outcome<bool> {
+        let rank = self.port.mesh().rank();
+        let pair = [Kind::Send, Kind::Receive].map(|kind| stream_of(kind, rank));
+        let [Some(send), Some(receive)] = pair.map(|stream| self.streams[stream].queue.front())
+        else {
+            return Ok(false);
+        };
+        if send.fingerprint != receive.fingerprint {
+            return Err(disagreement(
+                self.port.mesh(),
+                rank,
+                receive.fingerprint,
+                send.fingerprint,
+            ));
+        }
+        let (source, destination, bytes) =
+            (send.call.input, receive.call.output, send.call.block_bytes());
+        // SAFETY: both buffers hold `bytes`, as their fingerprints are equal.
+        unsafe {
+            match source.addr().abs_diff(destination.addr()) {
+                _ if bytes == 0 => {}
+                distance if distance < bytes => source.copy_to(destination, bytes),
+                _ => allfold_fold::copy(source, destination, bytes, bytes >= STREAM_FROM_BYTES),
+            }
+        }
+        pair.into_iter().for_each(|stream| self.finish(stream, finished));
+        Ok(true)
+    }
+}
+
+impl Work for Transfers {
+    fn port(&mut self) -> &mut Port {
+        &mut self.port
+    }
+
+    fn is_idle(&self) -> bool {
+        self.active.is_empty()
+    }
+
+    fn advance(&mut self, finished: &Finished) -> Outcome<bool> {
+        let mut moved = self.pair_with_self(finished)?;
+        for index in 0..self.active.len() {
+            let stream = self.active[index];
+            let Some(transfer) = self.streams[stream].queue.front_mut() else { continue };
+            let progress = match transfer.call.rank {
+                peer if peer == self.port.mesh().rank() => Progress::Stuck { moved: false, peer },
+                _ => transfer.advance(&mut self.port)?,
+            };
+            transfer.stall.note(progress.moved(), progress.holdout());
+            moved |= progress.moved();
+            if progress == Progress::Done {
+                self.finish(stream, finished);
+            }
+        }
+        self.active.retain(|&stream| !self.streams[stream].queue.is_empty());
+        Ok(moved)
+    }
+
+    fn waits(&mut self, waits: &mut Vec<Wait>) {
+        for &stream in &self.active {
+            let oldest = self.streams[stream].queue.front_mut();
+            waits.extend(oldest.and_then(|transfer| transfer.stall.wait(transfer.fingerprint)));
+        }
+    }
+}

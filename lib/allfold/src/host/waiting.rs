@@ -1,0 +1,60 @@
+//! Waiting for operations of any number of communicators, all of which advance together.
+
+use std::{
+    ptr,
+    time::{Duration, Instant},
+};
+
+use allfold_net::{Failure, Waiter};
+
+use super::{Executor, Ticket};
+
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Waits until every operation has finished or failed, and reports the first that failed.
+///
+/// A long wait asks `interrupt` now and then. If that says true, this returns false and
+/// the operations stay pending.
+pub(crate) fn wait(
+    operations: &[(&Executor, Ticket)],
+    interrupt: &mut dyn FnMut() -> bool,
+) -> Result<bool, (usize, Box<Failure>)> {
+    let (mut waiter, mut last_asked) = (Waiter::new(), None);
+    // Operations before this one have finished.
+    let mut first = 0;
+    loop {
+        let (mut moved, mut pending, mut failed) = (false, false, None);
+        let mut advanced = ptr::null();
+        for (index, &(executor, ticket)) in operations.iter().enumerate().skip(first) {
+            let is_finished = || executor.finished.includes(ticket);
+            if !is_finished() && !ptr::eq(advanced, executor) {
+                match executor.advance(Some(&mut waiter)) {
+                    Ok(any) => (moved, advanced) = (moved | any, executor),
+                    Err(_) if is_finished() => {}
+                    Err(failure) => {
+                        failed.get_or_insert((index, failure));
+                        continue;
+                    }
+                }
+            }
+            if !is_finished() {
+                pending = true;
+            } else if index == first {
+                first += 1;
+            }
+        }
+        if !pending {
+            return failed.map_or(Ok(true), Err);
+        }
+        if moved || !waiter.is_brief() {
+            let now = Instant::now();
+            if now - *last_asked.get_or_insert(now) >= INTERRUPT_INTERVAL {
+                if interrupt() {
+                    return Ok(false);
+                }
+                last_asked = Some(now);
+            }
+        }
+        if moved { waiter.reset() } else { waiter.pause(INTERRUPT_INTERVAL) }
+    }
+}

@@ -1,0 +1,292 @@
+//! The data path: a rank's links to all its peers in one lane, behind one non-blocking interface.
+//!
+//! Messages arrive whole and in order for each peer, whatever carries them. Nothing here blocks,
+//! except to learn why a link broke. `docs/host-path.md` has the tour.
+
+mod alarm;
+mod message;
+pub(crate) mod queued;
+mod route;
+#[cfg(test)]
+pub(crate) mod seeded;
+mod sending;
+mod shm;
+pub(crate) mod tcp;
+mod verdict;
+mod waiter;
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+pub use alarm::Waker;
+pub use message::{Envelope, Header, Lane, MAX_MESSAGE, Message};
+use queued::{Broken, Queued};
+use route::{Route, Routes};
+pub use sending::Reservation;
+use shm::Mapped;
+pub use shm::{allocate, free};
+pub use verdict::fail;
+pub use waiter::Waiter;
+
+use crate::{Failure, Mesh, Result};
+
+/// The result of using a port. The failure is the mesh's: every rank has been told of it.
+pub type Outcome<T> = std::result::Result<T, Box<Failure>>;
+
+/// A goodbye takes another path than a queued link's last acknowledgement, and may overtake it.
+const ACKNOWLEDGEMENT_GRACE: Duration = Duration::from_millis(100);
+
+/// One rank's links in one lane. It must not be used in a forked child, but may be dropped there.
+pub struct Port {
+    mesh: Mesh,
+    lane: Lane,
+    /// By rank.
+    routes: Vec<Route>,
+    mapped: Mapped,
+    queued: Vec<Box<dyn Queued>>,
+    /// Holds a reservation that is not in an arena. Only its capacity is used.
+    staging: Vec<u8>,
+    crowded: bool,
+    holdout: u32,
+}
+
+impl Port {
+    /// Opens a lane. Collective, and at most once for each lane of a mesh.
+    pub fn open(mesh: &Mesh, lane: Lane) -> Result<Self> {
+        mesh.check_process()?;
+        let open = || {
+            let Routes { routes, node, mapped_anywhere, queued, crowded } =
+                Routes::agree(mesh, lane)?;
+            let mapped = Mapped::open(mesh, lane, &node, mapped_anywhere)?;
+            let (mesh, holdout) = (mesh.clone(), mesh.rank());
+            Ok(Self { mesh, lane, routes, mapped, queued, staging: Vec::new(), crowded, holdout })
+        };
+        // The other ranks would wait for this one in their next collective step.
+        open().inspect_err(|error| drop(verdict::local(mesh, error)))
+    }
+
+    /// The mesh that the port was opened on.
+    #[inline]
+    pub fn mesh(&self) -> &Mesh {
+        &self.mesh
+    }
+
+    /// Whether the link to `peer` is shared memory.
+    #[inline]
+    pub fn is_mapped(&self, peer: u32) -> bool {
+        self.routes[peer as usize].is_mapped()
+    }
+
+    /// The peer that held up the last refused send or flush, or that was last [required](Self::require).
+    pub fn holdout(&self) -> u32 {
+        self.holdout
+    }
+
+    /// A handle by which another thread wakes those that wait on this port.
+    pub fn waker(&self) -> Waker {
+        self.mapped.alarm().waker()
+    }
+
+    /// Wakes the threads of this process that wait on this port.
+    #[inline]
+    pub fn wake_waiters(&self) {
+        self.mapped.alarm().ring();
+    }
+
+    /// Makes sure that no peer sleeps through what was sent to it or released. Call it before
+    /// turning to something else; a [`Waiter`] does it for the ports that it watches.
+    #[inline]
+    pub fn wake_peers(&mut self) {
+        self.mapped.wake_peers(&self.mesh);
+    }
+
+    /// The oldest unreleased message from `peer`, once all of it is here.
+    ///
+    /// A peer that has left is no error here; see [`require`](Self::require).
+    #[inline(always)]
+    pub fn peek(&mut self, peer: u32) -> Outcome<Option<Message<'_>>> {
+        let mesh = &self.mesh;
+        match self.routes[peer as usize] {
+            Route::Mapped(link) => (self.mapped.peek(link as usize)).map_err(|_| {
+                verdict::lost(mesh, peer, "it sent a message that lies out of bounds")
+            }),
+            route => links_of(&mut self.queued, route)
+                .peek(peer)
+                .map_err(|broken| verdict::broken(mesh, broken)),
+        }
+    }
+
+    /// Drops the message that [`peek`](Self::peek) gave. If this fails, what was read from it is void.
+    #[inline(always)]
+    pub fn release(&mut self, peer: u32) -> Outcome<()> {
+        match self.routes[peer as usize] {
+            Route::Mapped(link) if self.mapped.release(&self.mesh, link as usize) => Ok(()),
+            Route::Mapped(_) => Err(verdict::lost(
+                &self.mesh,
+                peer,
+                "it gave up a call whose buffer was being read",
+            )),
+            _ => self.on_queued(peer, |links| links.release(peer)),
+        }
+    }
+
+    /// Like [`peek`](Self::peek), but may answer before the payload is here.
+    #[inline]
+    pub fn envelope(&mut self, peer: u32) -> Outcome<Option<Envelope>> {
+        if self.is_mapped(peer) {
+            return Ok(self.peek(peer)?.map(|message| message.envelope()));
+        }
+        self.on_queued(peer, |links| links.envelope(peer))
+    }
+
+    /// Moves the payload that [`envelope`](Self::envelope) announced from a queued link, past its
+    /// buffers where it can, and releases the message. False if more of it is still to come.
+    ///
+    /// # Safety
+    /// `destination` is writable for the payload. Until this returns true it stays the same, and
+    /// the peer is not peeked at.
+    ///
+    /// # Panics
+    /// If the link is mapped.
+    pub unsafe fn receive(&mut self, peer: u32, destination: *mut u8) -> Outcome<bool> {
+        // SAFETY: the caller's promise.
+        self.on_queued(peer, |links| unsafe { links.receive(peer, destination) })
+    }
+
+    /// Says that the caller needs the message that it has just been refused. Fails if that can never come.
+    #[inline]
+    pub fn require(&mut self, peer: u32) -> Outcome<()> {
+        if let route @ Route::Queued(_) = self.routes[peer as usize] {
+            let links = links_of(&mut self.queued, route);
+            if let Some(reason) = links.ended(peer) {
+                return Err(verdict::lost(&self.mesh, peer, reason));
+            }
+            if links.is_draining(peer) {
+                self.holdout = peer;
+                return Ok(());
+            }
+        }
+        self.held_up_by(peer, |port| {
+            let arrived = port.envelope(peer)?.is_some();
+            Ok(arrived
+                || !port.is_mapped(peer)
+                    && port.on_queued(peer, |links| Ok(links.is_draining(peer)))?)
+        })
+    }
+
+    /// Moves what it can. True when nothing that was sent or lent still needs this process.
+    #[inline]
+    pub fn flush(&mut self) -> Outcome<bool> {
+        let Some(peer) = self.unflushed_peer()? else { return Ok(true) };
+        self.is_flushed(peer).map(|_| false)
+    }
+
+    #[inline]
+    fn unflushed_peer(&mut self) -> Outcome<Option<u32>> {
+        let mut unflushed = None;
+        for index in 0..self.queued.len() {
+            let links = &mut self.queued[index];
+            if !links.flush().map_err(|broken| verdict::broken(&self.mesh, broken))? {
+                let waits = |&peer: &u32| {
+                    self.routes[peer as usize] == Route::Queued(index as u32)
+                        && !links.is_flushed(peer)
+                };
+                unflushed = (0..self.mesh.size()).find(waits).or(unflushed);
+            }
+        }
+        Ok(unflushed.or_else(|| self.mapped.borrower()))
+    }
+
+    /// Like [`flush`](Self::flush), but answers for `peer` alone.
+    pub fn is_flushed(&mut self, peer: u32) -> Outcome<bool> {
+        let flushed = |port: &mut Self| match port.routes[peer as usize] {
+            Route::Mapped(link) => Ok(!port.mapped.has_loans(link as usize)),
+            _ => port.on_queued(peer, |links| Ok(links.flush()? || links.is_flushed(peer))),
+        };
+        if flushed(self)? {
+            return Ok(true);
+        }
+        self.held_up_by(peer, flushed).map(|()| false)
+    }
+
+    /// Takes back all loans, so that their memory may be reused. A peer that still reads one fails.
+    pub fn revoke(&mut self) {
+        self.mapped.revoke();
+    }
+
+    /// Replaces the contents of `peers` by those that may have a message, with one system call at most.
+    pub fn ready_peers(&mut self, peers: &mut Vec<u32>) -> Outcome<()> {
+        peers.clear();
+        if self.lane != Lane::Device {
+            peers.extend((0..self.mesh.size()).filter(|&peer| self.is_mapped(peer)));
+        }
+        self.each_queued(|links| links.ready_peers(peers))
+    }
+
+    /// Notes that `peer` holds the caller up, and fails if it has left for good.
+    #[inline]
+    fn held_up_by(
+        &mut self,
+        peer: u32,
+        cleared: impl FnMut(&mut Self) -> Outcome<bool>,
+    ) -> Outcome<()> {
+        self.holdout = peer;
+        if self.mesh.has_left(peer) { self.last_look(peer, cleared) } else { Ok(()) }
+    }
+
+    /// A peer may have done what was needed between our look and its goodbye.
+    #[cold]
+    fn last_look(
+        &mut self,
+        peer: u32,
+        mut cleared: impl FnMut(&mut Self) -> Outcome<bool>,
+    ) -> Outcome<()> {
+        let start = Instant::now();
+        while !cleared(self)? {
+            if self.is_mapped(peer) || start.elapsed() >= ACKNOWLEDGEMENT_GRACE {
+                return Err(verdict::left(&self.mesh, peer));
+            }
+            thread::sleep(ACKNOWLEDGEMENT_GRACE / 100);
+        }
+        // The caller has been refused and may be about to sleep.
+        self.wake_waiters();
+        Ok(())
+    }
+
+    #[inline]
+    fn on_queued<T>(
+        &mut self,
+        peer: u32,
+        act: impl FnOnce(&mut dyn Queued) -> Result<T, Broken>,
+    ) -> Outcome<T> {
+        act(links_of(&mut self.queued, self.routes[peer as usize]))
+            .map_err(|broken| verdict::broken(&self.mesh, broken))
+    }
+
+    fn each_queued(
+        &mut self,
+        mut act: impl FnMut(&mut dyn Queued) -> Result<(), Broken>,
+    ) -> Outcome<()> {
+        let acted = self.queued.iter_mut().try_for_each(|links| act(links.as_mut()));
+        acted.map_err(|broken| verdict::broken(&self.mesh, broken))
+    }
+}
+
+#[inline]
+fn links_of(queued: &mut [Box<dyn Queued>], route: Route) -> &mut dyn Queued {
+    let Route::Queued(index) = route else { panic!("the peer has no queued link") };
+    queued[index as usize].as_mut()
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // A forked child has none of the mappings.
+        if self.mesh.check_process().is_ok() {
+            self.revoke();
+            self.wake_peers();
+            self.wake_waiters();
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! The sending half of a port.
+//!
+//! A message goes to all of its peers or to none. On [`Lane::Transfer`] it has just one.
+
+use std::slice;
+
+use super::{
+    Header, Lane, MAX_MESSAGE, Outcome, Port,
+    route::Route,
+    shm::{Slot, fits_cell},
+    verdict,
+};
+
+/// A loan costs the sender a wait for its return, which only a copy of some size is worth; far more
+/// so when the borrower must first get a core.
+const LEND_FROM_BYTES: usize = 1 << 10;
+const LEND_FROM_BYTES_IF_CROWDED: usize = 32 << 10;
+
+/// Room for a message on all of its links.
+#[derive(Clone, Copy)]
+struct Berth {
+    /// One of its mapped links, if it has any.
+    mapped: Option<usize>,
+}
+
+/// Memory to write a payload into, from [`Port::reserve`].
+pub struct Reservation {
+    berth: Berth,
+    slot: Slot,
+    start: *mut u8,
+    bytes: usize,
+}
+
+impl Reservation {
+    /// Where the payload goes.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+}
+
+impl Port {
+    /// Copies `payload` towards each of `peers`. False if there is no room, and nothing was sent.
+    ///
+    /// # Panics
+    /// If the payload is over [`MAX_MESSAGE`], or this rank is among the peers.
+    #[inline]
+    pub fn send(&mut self, peers: &[u32], header: &Header, payload: &[u8]) -> Outcome<bool> {
+        let Some(berth) = self.berth(peers, payload.len())? else { return Ok(false) };
+        self.copy_and_post(peers, berth, header, payload)
+    }
+
+    /// Like [`send`](Self::send), but mapped peers read the payload where it is, if that is in
+    /// memory from [`allocate`](crate::allocate) and large enough.
+    ///
+    /// # Safety
+    /// The payload stays as it is until each peer has released it, as [`flush`](Self::flush) shows,
+    /// or until [`revoke`](Self::revoke).
+    #[inline]
+    pub unsafe fn lend(&mut self, peers: &[u32], header: &Header, payload: &[u8]) -> Outcome<bool> {
+        let Some(berth) = self.berth(peers, payload.len())? else { return Ok(false) };
+        if berth.mapped.is_some() && payload.len() >= self.lend_from_bytes() {
+            let loan = self.mapped.lend(&self.mesh, peers, &self.routes, payload);
+            if let Some(slot) = loan.map_err(|error| verdict::local(&self.mesh, error))? {
+                return self.post(peers, header, payload, slot).map(|()| true);
+            }
+        }
+        self.copy_and_post(peers, berth, header, payload)
+    }
+
+    /// Whether [`lend`](Self::lend) would copy these bytes into shared memory, so that it is better
+    /// to make them there, with [`reserve`](Self::reserve). If not, and [`has_room`](Self::has_room)
+    /// says yes, it will succeed.
+    #[inline]
+    pub fn would_copy(&mut self, peers: &[u32], start: *const u8, bytes: usize) -> bool {
+        peers.iter().any(|&peer| self.is_mapped(peer))
+            && !(bytes >= self.lend_from_bytes() && self.mapped.can_lend(start, bytes))
+    }
+
+    /// Whether each of `peers` can take a message that needs no room in shared memory.
+    #[inline]
+    pub fn has_room(&mut self, peers: &[u32], bytes: usize) -> Outcome<bool> {
+        Ok(self.berth(peers, bytes)?.is_some())
+    }
+
+    /// Memory in which to make a payload of `bytes` for `peers`, or `None` if there is no room.
+    #[inline]
+    pub fn reserve(&mut self, peers: &[u32], bytes: usize) -> Outcome<Option<Reservation>> {
+        let Some(berth) = self.berth(peers, bytes)? else { return Ok(None) };
+        if let Some(link) = berth.mapped.filter(|_| !fits_cell(bytes)) {
+            let block = self.find_block(link, bytes)?;
+            return Ok(block.map(|(slot, start)| Reservation { berth, slot, start, bytes }));
+        }
+        if self.staging.try_reserve_exact(bytes).is_err() {
+            return Err(verdict::local(
+                &self.mesh,
+                format_args!("no memory for a message of {bytes} bytes"),
+            ));
+        }
+        let start = self.staging.as_mut_ptr();
+        Ok(Some(Reservation { berth, slot: Slot::inline(start), start, bytes }))
+    }
+
+    /// Sends what was written into a reservation.
+    ///
+    /// # Safety
+    /// All of it was written. It was made for `peers`, and nothing was sent or reserved since.
+    #[inline]
+    pub unsafe fn commit(
+        &mut self,
+        peers: &[u32],
+        header: &Header,
+        reservation: Reservation,
+    ) -> Outcome<()> {
+        let Reservation { berth, slot, start, bytes } = reservation;
+        if let Some(link) = berth.mapped {
+            self.mapped.take(link, slot, bytes);
+        }
+        // SAFETY: the caller's promise; posting writes neither to an arena nor to the staging buffer.
+        self.post(peers, header, unsafe { slice::from_raw_parts(start, bytes) }, slot)
+    }
+
+    #[inline]
+    fn lend_from_bytes(&self) -> usize {
+        if self.crowded { LEND_FROM_BYTES_IF_CROWDED } else { LEND_FROM_BYTES }
+    }
+
+    #[inline(always)]
+    fn berth(&mut self, peers: &[u32], bytes: usize) -> Outcome<Option<Berth>> {
+        assert!(bytes <= MAX_MESSAGE && (self.lane != Lane::Transfer || peers.len() <= 1));
+        let mut berth = Berth { mapped: None };
+        for &peer in peers {
+            let room = |port: &mut Self| match port.routes[peer as usize] {
+                Route::Mapped(link) => Ok(port.mapped.has_cell(link as usize)),
+                _ => port.on_queued(peer, |links| links.has_room(peer, bytes)),
+            };
+            if !room(self)? {
+                self.held_up_by(peer, room)?;
+                return Ok(None);
+            }
+            if let Route::Mapped(link) = self.routes[peer as usize] {
+                berth.mapped = Some(link as usize);
+            }
+        }
+        Ok(Some(berth))
+    }
+
+    #[inline]
+    fn find_block(&mut self, link: usize, bytes: usize) -> Outcome<Option<(Slot, *mut u8)>> {
+        match self.mapped.find_block(link, bytes) {
+            Ok(block) => Ok(Some(block)),
+            Err(peer) => {
+                let cleared =
+                    |port: &mut Self| Ok(port.mapped.find_block(link, bytes).err() != Some(peer));
+                self.held_up_by(peer, cleared).map(|()| None)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn copy_and_post(
+        &mut self,
+        peers: &[u32],
+        berth: Berth,
+        header: &Header,
+        payload: &[u8],
+    ) -> Outcome<bool> {
+        let mut slot = Slot::inline(payload.as_ptr());
+        if let Some(link) = berth.mapped.filter(|_| !fits_cell(payload.len())) {
+            let Some((block, start)) = self.find_block(link, payload.len())? else {
+                return Ok(false);
+            };
+            // SAFETY: the block is long enough, and nobody reads it before it is published.
+            unsafe { start.copy_from_nonoverlapping(payload.as_ptr(), payload.len()) };
+            self.mapped.take(link, block, payload.len());
+            slot = block;
+        }
+        self.post(peers, header, payload, slot).map(|()| true)
+    }
+
+    /// `slot` says where mapped peers find `payload`. It is inline only if that fits a cell.
+    #[inline(always)]
+    fn post(&mut self, peers: &[u32], header: &Header, payload: &[u8], slot: Slot) -> Outcome<()> {
+        for &peer in peers {
+            match self.routes[peer as usize] {
+                // SAFETY: an inline slot points to `payload`, which then fits a cell.
+                Route::Mapped(link) => unsafe {
+                    self.mapped.publish(&self.mesh, link as usize, header, payload.len(), slot);
+                },
+                _ => self.on_queued(peer, |links| links.send(peer, header, payload))?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,256 @@
+//! Links through shared memory, to the other ranks of the node.
+//!
+//! A message is a cell in the sender's [ring](ring) to the receiver. Its payload is in the cell, in
+//! one of the sender's [arenas](arena), where one copy serves any number of receivers, or in memory
+//! from the [allocator], where it is not copied at all. Receivers map all of these themselves, so a
+//! sender may exit before they read what it copied.
+
+mod allocator;
+mod arena;
+pub(super) mod bell;
+mod layout;
+mod link;
+mod loans;
+mod ring;
+mod sync;
+
+use std::sync::Arc;
+
+pub use allocator::{allocate, free};
+use arena::Arena;
+use bell::Fenced;
+use layout::Layout;
+use link::{Claim, Link, OutOfBounds, Place};
+use loans::{Borrowed, Lender};
+use ring::INLINE_BYTES;
+
+use super::{
+    Header, Lane, Message,
+    alarm::{self, Alarm},
+    route::Route,
+};
+use crate::{Error, Mesh, Result, SharedMemory};
+
+/// Where a payload will go, or the peer that leaves no room for it.
+pub(super) type Room<T> = std::result::Result<T, u32>;
+
+/// The mapped part of a message's way, once there is room for it.
+#[derive(Clone, Copy)]
+pub(super) struct Slot(Place);
+
+impl Slot {
+    /// For a payload that [fits a cell](fits_cell), and is copied from here when it is published.
+    #[inline]
+    pub(super) fn inline(payload: *const u8) -> Self {
+        Self(Place::Inline(payload))
+    }
+}
+
+#[inline]
+pub(super) const fn fits_cell(bytes: usize) -> bool {
+    bytes <= INLINE_BYTES
+}
+
+/// A port's mapped links. Methods that take peers pass over those that have no mapped link.
+pub(super) struct Mapped {
+    links: Vec<Link>,
+    pools: Vec<Vec<Arena>>,
+    lender: Lender,
+    borrowed: Arc<Borrowed>,
+    lane: Lane,
+    /// Whether any link owes a wake-up.
+    owes_wakes: bool,
+    /// Whether any link may have a loan out.
+    has_lent: bool,
+    /// Holds our segment, which the links point into.
+    alarm: Arc<Alarm>,
+}
+
+impl Mapped {
+    /// Links this rank to the others of `node`, which lists its ranks in order. Collective if
+    /// `anywhere`, that is, if some rank of the mesh has a mapped link.
+    pub(super) fn open(mesh: &Mesh, lane: Lane, node: &[u32], anywhere: bool) -> Result<Self> {
+        let layout = Layout::new(lane, node.len());
+        let mut segments = match anywhere {
+            true => mesh.share(&SharedMemory::new(layout.bytes())?)?,
+            false => Vec::new(),
+        };
+        let mut segment_of = |rank: u32| {
+            let segment = segments.get_mut(rank as usize).and_then(Option::take);
+            let odd = || {
+                Error::Invalid(format!("{} shared a segment of another size", mesh.describe(rank)))
+            };
+            segment.filter(|segment| segment.len() == layout.bytes()).ok_or_else(odd)
+        };
+        let own = node.partition_point(|&rank| rank < mesh.rank());
+        let ours = (node.len() > 1).then(|| segment_of(mesh.rank())).transpose()?;
+        let alarm = Alarm::listen(mesh, lane, ours);
+        let mut links = Vec::new();
+        if let Some(ours) = alarm.segment() {
+            for (index, &peer) in node.iter().enumerate().filter(|&(index, _)| index != own) {
+                // SAFETY: both segments are new and have the layout's size, and `alarm` keeps ours.
+                links.push(unsafe {
+                    Link::new(peer, layout, (ours, own), (segment_of(peer)?, index))
+                });
+            }
+        }
+        let borrowed = Borrowed::listen(mesh, lane, alarm.waker());
+        let (pools, lender) = (layout.pools(), Lender::default());
+        Ok(Self { links, pools, lender, borrowed, lane, owes_wakes: false, has_lent: false, alarm })
+    }
+
+    pub(super) fn alarm(&self) -> &Arc<Alarm> {
+        &self.alarm
+    }
+
+    #[inline]
+    pub(super) fn has_cell(&mut self, link: usize) -> bool {
+        self.links[link].channel.has_room()
+    }
+
+    /// Finds a block in the pool that `link` uses. It is not taken until [`take`](Self::take).
+    #[inline]
+    pub(super) fn find_block(&mut self, link: usize, bytes: usize) -> Room<(Slot, *mut u8)> {
+        let (pool, mut holdout) = (self.links[link].pool, self.links[link].peer);
+        let last = self.pools[pool].len() - 1;
+        for (index, arena) in self.pools[pool].iter_mut().enumerate() {
+            if index < last && bytes > arena.capacity() / 4 {
+                continue;
+            }
+            let position = arena.find(bytes).or_else(|| {
+                let users = self.links.iter_mut().filter(|link| link.pool == pool);
+                let oldest =
+                    users.filter_map(|link| Some((link.oldest_claim(index)?, link.peer))).min();
+                holdout = oldest.map_or(holdout, |(_, peer)| peer);
+                arena.free_before(oldest.map(|(position, _)| position));
+                arena.find(bytes)
+            });
+            if let (Some(position), Some(segment)) = (position, self.alarm.segment()) {
+                let (claim, offset) = (Claim { arena: index, position }, arena.offset(position));
+                return Ok((
+                    Slot(Place::Arena { claim, offset }),
+                    segment.as_ptr().wrapping_add(offset),
+                ));
+            }
+        }
+        Err(holdout)
+    }
+
+    /// Takes the block, if any, that was found for `link`.
+    #[inline]
+    pub(super) fn take(&mut self, link: usize, slot: Slot, bytes: usize) {
+        if let Place::Arena { claim, .. } = slot.0 {
+            self.pools[self.links[link].pool][claim.arena].take(claim.position, bytes);
+        }
+    }
+
+    #[inline]
+    pub(super) fn can_lend(&mut self, start: *const u8, bytes: usize) -> bool {
+        self.lender.find(start, bytes).is_some()
+    }
+
+    /// A slot that refers to `payload` itself, if that is in the allocator's memory.
+    #[inline]
+    pub(super) fn lend(
+        &mut self,
+        mesh: &Mesh,
+        peers: &[u32],
+        routes: &[Route],
+        payload: &[u8],
+    ) -> Result<Option<Slot>> {
+        let Some(known) = self.lender.find(payload.as_ptr(), payload.len()) else {
+            return Ok(None);
+        };
+        for &peer in peers.iter().filter(|&&peer| routes[peer as usize].is_mapped()) {
+            known.introduce(mesh, self.lane, peer)?;
+        }
+        self.has_lent = true;
+        Ok(Some(Slot(Place::Loan { id: known.id, offset: payload.as_ptr().addr() - known.start })))
+    }
+
+    /// # Safety
+    /// An inline slot is readable for `bytes`, which fit a cell.
+    #[inline(always)]
+    pub(super) unsafe fn publish(
+        &mut self,
+        mesh: &Mesh,
+        link: usize,
+        header: &Header,
+        bytes: usize,
+        slot: Slot,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { self.links[link].publish(header, bytes, slot.0) };
+        self.owe_wake(mesh, link);
+    }
+
+    #[inline(always)]
+    pub(super) fn peek(
+        &mut self,
+        link: usize,
+    ) -> std::result::Result<Option<Message<'_>>, OutOfBounds> {
+        self.links[link].peek(&self.borrowed)
+    }
+
+    /// False if the message was a loan that its sender took back, so that what was read is void.
+    #[inline(always)]
+    pub(super) fn release(&mut self, mesh: &Mesh, index: usize) -> bool {
+        let link = &mut self.links[index];
+        if std::mem::take(&mut link.reads_loan) && link.channel.is_revoked() {
+            return false;
+        }
+        link.channel.consume();
+        self.owe_wake(mesh, index);
+        true
+    }
+
+    /// The fence that a sure wake-up needs would stall us until our store has reached the peer, so
+    /// it is put off until `wake_peers`. A peer that is already seen to sleep is woken now.
+    #[inline(always)]
+    fn owe_wake(&mut self, mesh: &Mesh, link: usize) {
+        (self.links[link].owes_wake, self.owes_wakes) = (true, true);
+        if self.links[link].bell().has_sleepers() {
+            self.wake_peers(mesh);
+        }
+    }
+
+    #[inline]
+    pub(super) fn wake_peers(&mut self, mesh: &Mesh) {
+        if !std::mem::take(&mut self.owes_wakes) {
+            return;
+        }
+        let fenced = Fenced::new();
+        for link in &mut self.links {
+            if std::mem::take(&mut link.owes_wake) {
+                link.bell().ring(&fenced, |sleep| {
+                    alarm::wake_peer(mesh, self.lane, link.peer, link.bell(), sleep)
+                });
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_loans(&mut self, link: usize) -> bool {
+        self.links[link].has_loans()
+    }
+
+    /// A peer that may yet read memory that we lent it.
+    #[inline]
+    pub(super) fn borrower(&mut self) -> Option<u32> {
+        if !self.has_lent {
+            return None;
+        }
+        let borrower = self.links.iter_mut().find_map(|link| link.has_loans().then_some(link.peer));
+        self.has_lent = borrower.is_some();
+        borrower
+    }
+
+    /// Takes back all loans. A peer that still reads one fails.
+    pub(super) fn revoke(&mut self) {
+        for link in &mut self.links {
+            if link.has_loans() {
+                link.channel.revoke();
+            }
+        }
+    }
+}
