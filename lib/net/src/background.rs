@@ -1,0 +1,32 @@
+//! Threads that stay out of their host program's way.
+
+use std::{mem::MaybeUninit, thread::JoinHandle};
+
+use crate::{Error, Result};
+
+/// Starts a thread with signals blocked, so that those sent to the process reach its own threads.
+pub fn spawn_background(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    let mut blocked = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises `blocked`, and `pthread_sigmask` initialises `before`.
+    unsafe {
+        libc::sigfillset(blocked.as_mut_ptr());
+        // A fault in our thread should still reach the program's crash reporter.
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGSYS] {
+            libc::sigdelset(blocked.as_mut_ptr(), fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
+    }
+    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+    // SAFETY: `before` was initialised above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    thread.map_err(|error| Error::system("start a thread", error))
+}
+
+/// Locks `mutex` even if a thread panicked with it: leaving and aborting must always work.
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,86 @@
+//! The choices that a caller makes. This crate never reads the environment.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use crate::InterfaceFilter;
+
+/// How a rank finds and talks to the others.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The kinds of link that may carry data.
+    pub transports: Transports,
+    /// The network interfaces that may be used.
+    pub interfaces: InterfaceFilter,
+    /// The IP versions that may be used.
+    pub family: Family,
+    /// Ranks whose ids differ are treated as being on different machines.
+    pub host_id: Option<String>,
+    /// The TCP ports that may be listened on; any free one if `None`.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// The choice of RDMA device.
+    pub rdma: RdmaConfig,
+    /// How long joining may take; for ever if `None`.
+    pub join_timeout: Option<Duration>,
+    /// Names and values that must be equal on all ranks, or joining fails on every one.
+    pub agree: Vec<(String, String)>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            transports: Transports::default(),
+            interfaces: InterfaceFilter::default(),
+            family: Family::Any,
+            host_id: None,
+            ports: None,
+            rdma: RdmaConfig::default(),
+            join_timeout: Some(Duration::from_secs(30 * 60)),
+            agree: Vec::new(),
+        }
+    }
+}
+
+/// A set of kinds of link. The default has them all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transports {
+    /// Shared memory.
+    pub shm: bool,
+    /// TCP.
+    pub tcp: bool,
+    /// InfiniBand or RoCE verbs.
+    pub rdma: bool,
+}
+
+impl Default for Transports {
+    fn default() -> Self {
+        Self { shm: true, tcp: true, rdma: true }
+    }
+}
+
+/// IP versions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Family {
+    /// Whichever works.
+    #[default]
+    Any,
+    /// IPv4 only.
+    V4,
+    /// IPv6 only.
+    V6,
+}
+
+impl Family {
+    pub(crate) fn allows(self, address: std::net::IpAddr) -> bool {
+        self == Self::Any || (self == Self::V4) == address.is_ipv4()
+    }
+}
+
+/// The choice of RDMA device.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RdmaConfig {
+    /// Devices and ports, written as for `NCCL_IB_HCA`.
+    pub devices: Option<String>,
+    /// The entry of the GID table to use; chosen automatically if `None`.
+    pub gid_index: Option<u32>,
+}

@@ -1,0 +1,20 @@
+//! Authenticated connections: making them, taking them, and carrying frames on them.
+//!
+//! Nothing here blocks. Each type is a state machine that its owner advances when the [`Poller`]
+//! reports its token or its deadline passes.
+
+mod acceptor;
+mod dial;
+mod handshake;
+mod link;
+mod listen;
+mod poller;
+mod socket;
+
+pub(crate) use acceptor::{Acceptor, Arrival};
+pub(crate) use dial::{Dial, Dialled, Outcome, Report};
+pub(crate) use handshake::{Purpose, WIRE_VERSION};
+pub(crate) use link::{End, Link, Parcel};
+pub(crate) use listen::{listen_local, listen_tcp};
+pub(crate) use poller::{Poller, Token, earliest};
+pub(crate) use socket::{Address, connect};

@@ -1,0 +1,60 @@
+//! What the control plane knows that the data path needs, readable without a lock.
+//!
+//! Only the holder of the control plane's lock writes here. Stores are `Release` and loads
+//! `Acquire`, so a reader that sees a flag also sees what led to it.
+
+use std::sync::{
+    OnceLock,
+    atomic::{
+        AtomicBool,
+        Ordering::{Acquire, Release},
+    },
+};
+
+use crate::Failure;
+
+/// How many lanes a pair of ranks can have connections for.
+pub(crate) const LANES: usize = 4;
+
+#[derive(Default)]
+struct Flags {
+    left: AtomicBool,
+    lost: AtomicBool,
+    connection_waits: [AtomicBool; LANES],
+}
+
+pub(crate) struct Board {
+    pub(crate) failure: OnceLock<Failure>,
+    ranks: Vec<Flags>,
+}
+
+impl Board {
+    pub(crate) fn new(size: u32) -> Self {
+        let ranks = (0..size).map(|_| Flags::default()).collect();
+        Self { failure: OnceLock::new(), ranks }
+    }
+
+    #[inline]
+    pub(crate) fn has_left(&self, rank: u32) -> bool {
+        self.ranks.get(rank as usize).is_some_and(|flags| flags.left.load(Acquire))
+    }
+
+    #[inline]
+    pub(crate) fn is_lost(&self, rank: u32) -> bool {
+        self.ranks.get(rank as usize).is_some_and(|flags| flags.lost.load(Acquire))
+    }
+
+    pub(super) fn post_departure(&self, rank: u32, left: bool, lost: bool) {
+        self.ranks[rank as usize].left.store(left, Release);
+        self.ranks[rank as usize].lost.store(lost, Release);
+    }
+
+    #[inline]
+    pub(crate) fn connection_waits(&self, peer: u32, lane: u8) -> bool {
+        self.ranks[peer as usize].connection_waits[usize::from(lane)].load(Acquire)
+    }
+
+    pub(super) fn post_connection(&self, peer: u32, lane: u8, waits: bool) {
+        self.ranks[peer as usize].connection_waits[usize::from(lane)].store(waits, Release);
+    }
+}

@@ -1,0 +1,166 @@
+//! Failures and departures: recording them, passing them on, and mending the ring after them.
+
+use std::time::{Duration, Instant};
+
+use super::{CONTROL, Control};
+use crate::{
+    Cause, Failure,
+    connection::Parcel,
+    frame::{Departure, Frame},
+};
+
+/// Ranks tend to leave together. Waiting a moment saves dialling those about to go.
+const REPAIR_DELAY: Duration = Duration::from_millis(20);
+const SUSPICION_DELAY: Duration = Duration::from_millis(250);
+/// The longest that a leaving rank waits for its last words to get through.
+const LINGER: Duration = Duration::from_millis(500);
+
+impl Control {
+    /// Records a failure and tells everyone, unless an earlier one is known.
+    pub(crate) fn fail(&mut self, failure: Failure) {
+        // After an abort, whatever goes wrong here follows from it, and is no news to others.
+        if self.setup.board.failure.get().is_none() {
+            self.spread_failure(failure, None);
+        }
+    }
+
+    pub(super) fn spread_failure(&mut self, failure: Failure, source: Option<u32>) {
+        if self.failure.is_some() {
+            return;
+        }
+        let parcel = Parcel::new(&Frame::Failure(failure.clone()));
+        if !self.is_leaving() {
+            self.root.iter_mut().for_each(|root| root.link.send(parcel.clone()));
+            self.pass_on(&parcel, source);
+            self.failure = Some(parcel);
+            self.record_failure(failure);
+        }
+    }
+
+    fn record_failure(&mut self, failure: Failure) {
+        if self.setup.board.failure.get().is_none() {
+            tracing::debug!("rank {}: the job has failed: {failure}", self.setup.rank);
+            _ = self.setup.board.failure.set(failure);
+            self.eventful = true;
+        }
+    }
+
+    fn pass_on(&mut self, parcel: &Parcel, source: Option<u32>) {
+        for (&peer, neighbour) in &mut self.links {
+            if Some(peer) != source {
+                neighbour.link.send(parcel.clone());
+            }
+        }
+    }
+
+    /// What a new link is told, after anything that was waiting for it. The departures go last,
+    /// since they may hold our own.
+    pub(super) fn greeting(&self) -> impl Iterator<Item = Parcel> + use<> {
+        let departures = Frame::Departures(self.departures.values().cloned().collect());
+        self.failure.clone().into_iter().chain([Parcel::new(&departures)])
+    }
+
+    pub(crate) fn farewell(&self, rank: u32) -> Option<Vec<u8>> {
+        self.departures.get(&rank)?.farewell.clone()
+    }
+
+    /// Adds `news` to what is known, and gives the result if that has changed.
+    fn merge(&mut self, news: Departure) -> Option<Departure> {
+        let rank = news.rank;
+        let known = self.departures.entry(rank).or_insert(Departure { rank, ..Default::default() });
+        let before = (known.left, known.lost, known.farewell.is_some());
+        known.left |= news.left;
+        known.lost |= news.lost;
+        known.farewell = known.farewell.take().or(news.farewell);
+        self.setup.board.post_departure(rank, known.left, known.lost);
+        let changed = before != (known.left, known.lost, known.farewell.is_some());
+        self.eventful |= changed;
+        changed.then(|| known.clone())
+    }
+
+    pub(super) fn learn(&mut self, news: Vec<Departure>, source: Option<u32>) {
+        let mut fresh = Vec::new();
+        for one in news {
+            if one.rank != self.setup.rank {
+                fresh.extend(self.merge(one));
+            } else if one.lost {
+                let what = "was given up for lost by a peer whose connections to it are refused";
+                self.fail(self.accuse(Cause::Silent, one.rank, what));
+            }
+        }
+        for lost in fresh.iter().filter(|one| one.lost) {
+            self.dials.retain(|&(peer, _), _| peer != lost.rank);
+            self.unsent.remove(&lost.rank);
+            self.repair_at.get_or_insert_with(|| Instant::now() + REPAIR_DELAY);
+        }
+        if !fresh.is_empty() && !self.is_leaving() {
+            self.pass_on(&Parcel::new(&Frame::Departures(fresh)), source);
+        }
+    }
+
+    /// Notes that `peer` is gone for good, which is a failure unless it had said goodbye.
+    pub(super) fn lose(&mut self, peer: u32, failure: Failure) {
+        // A departure without a farewell is only somebody's guess from a refused connection.
+        if self.farewell(peer).is_none() {
+            self.spread_failure(failure, None);
+        }
+        self.learn(vec![Departure { rank: peer, lost: true, ..Default::default() }], None);
+    }
+
+    /// Notes that `peer` no longer listens, although nobody saw it go. Most likely its neighbours
+    /// left with it. If it died, only those who wait for it are harmed, and they will name it.
+    pub(super) fn presume_left(&mut self, peer: u32) {
+        self.learn(vec![Departure { rank: peer, left: true, lost: true, farewell: None }], None);
+        self.repair_at = Some(Instant::now());
+    }
+
+    /// Fails shortly, unless the culprit turns out to have left.
+    pub(super) fn suspect(&mut self, failure: Failure) {
+        self.suspicions.push((Instant::now() + SUSPICION_DELAY, failure));
+    }
+
+    pub(super) fn settle_suspicions(&mut self, now: Instant) {
+        while self.suspicions.first().is_some_and(|(at, _)| *at <= now) {
+            let (_, failure) = self.suspicions.remove(0);
+            if !self.setup.board.has_left(failure.culprit) {
+                self.fail(failure);
+            }
+        }
+    }
+
+    /// Makes sure of a link to the next rank that is not lost.
+    pub(super) fn repair(&mut self) {
+        let (rank, size) = (self.setup.rank, self.setup.size);
+        let mut following = (1..size).map(|step| (rank + step) % size);
+        if let Some(next) = following.find(|&next| !self.setup.board.is_lost(next)) {
+            self.link_to(next);
+        }
+    }
+
+    /// Says goodbye, but goes on carrying notices and news.
+    pub(crate) fn abort(&mut self, farewell: Vec<u8>) {
+        if !self.is_leaving() {
+            self.record_failure(self.accuse(Cause::Aborted, self.setup.rank, "aborted the communicator"));
+            self.announce(false, farewell);
+        }
+    }
+
+    /// Says goodbye, and closes once that and everything before it has got through.
+    pub(crate) fn leave(&mut self, farewell: Vec<u8>) {
+        if !self.is_leaving() {
+            self.announce(true, farewell);
+            self.close_by = Some(Instant::now() + LINGER);
+            // A neighbour that is still being dialled may have nobody else to hear a failure from.
+            let failed = self.failure.is_some();
+            self.dials
+                .retain(|(peer, lane), _| *lane == CONTROL && (failed || self.unsent.contains_key(peer)));
+        }
+    }
+
+    fn announce(&mut self, lost: bool, farewell: Vec<u8>) {
+        let own = Departure { rank: self.setup.rank, left: true, lost, farewell: Some(farewell) };
+        if let Some(own) = self.merge(own) {
+            self.pass_on(&Parcel::new(&Frame::Departures(vec![own])), None);
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! [`Mesh`]: one rank's view of a job, and its handle on the control plane.
+//!
+//! In a forked child no method touches a lock or a socket: those that can fail do, and the rest
+//! do nothing.
+
+mod collective;
+mod join;
+mod notices;
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex, Weak},
+};
+
+use crate::{
+    Config, Descriptor, Error, Failure, Process, Result, Transports, card,
+    control::{Board, Control, Plane},
+};
+
+/// What is known about a rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerInfo {
+    /// Its host's name, for messages only.
+    pub host: String,
+    /// Its process id, as it sees it.
+    pub pid: u32,
+    /// Equal for ranks that are on one machine and may use shared memory. Counted from 0.
+    pub node: u32,
+    /// Equal for ranks that are proved to be able to share memory. Counted from 0.
+    pub machine: u32,
+    /// Whether it lives in this process.
+    pub same_process: bool,
+    /// The kinds of link that it allows.
+    pub transports: Transports,
+}
+
+/// A rank's membership of a job. Dropping the last clone is [`Mesh::leave`].
+#[derive(Clone)]
+pub struct Mesh(Arc<Member>);
+
+/// A handle that does not keep its [`Mesh`] in the job; callbacks should hold this kind.
+#[derive(Clone, Debug)]
+pub struct WeakMesh(Weak<Member>);
+
+struct Member {
+    rank: u32,
+    config: Config,
+    peers: Vec<PeerInfo>,
+    owner: Process,
+    board: Arc<Board>,
+    plane: Arc<Plane>,
+    /// Held during a set-up collective.
+    turn: Mutex<()>,
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        if self.owner.is_current() {
+            self.plane.leave();
+        } else {
+            // The plane may have been caught halfway through a change.
+            std::mem::forget(Arc::clone(&self.plane));
+        }
+    }
+}
+
+impl WeakMesh {
+    /// The mesh, unless its last clone has been dropped.
+    pub fn upgrade(&self) -> Option<Mesh> {
+        self.0.upgrade().map(Mesh)
+    }
+}
+
+impl Mesh {
+    /// This rank's number.
+    #[inline]
+    pub fn rank(&self) -> u32 {
+        self.0.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.0.peers.len() as u32
+    }
+
+    /// The configuration that this rank joined with.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// What is known about `rank`, which must be below [`Mesh::size`].
+    #[inline]
+    pub fn peer(&self, rank: u32) -> &PeerInfo {
+        &self.0.peers[rank as usize]
+    }
+
+    /// A rank as errors name it: `rank 3 (host node7, process 4242)`.
+    pub fn describe(&self, rank: u32) -> String {
+        match self.0.peers.get(rank as usize) {
+            Some(peer) => card::describe(rank, &peer.host, peer.pid),
+            None => format!("rank {rank}"),
+        }
+    }
+
+    /// A handle that does not keep this rank in the job.
+    pub fn downgrade(&self) -> WeakMesh {
+        WeakMesh(Arc::downgrade(&self.0))
+    }
+
+    /// Fails in a forked child. Makes no system call.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.0.owner.is_current() { Ok(()) } else { Err(Error::Forked) }
+    }
+
+    fn plane(&self) -> Result<&Plane> {
+        self.check_process().map(|()| &*self.0.plane)
+    }
+
+    fn with<T: Default>(&self, act: impl FnOnce(&mut Control) -> T) -> T {
+        self.plane().map(|plane| plane.with(act)).unwrap_or_default()
+    }
+
+    /// Records a failure, tells every rank and wakes every sleeper. Only the first one counts.
+    pub fn fail(&self, failure: Failure) {
+        self.with(|control| control.fail(failure));
+    }
+
+    /// The first failure that this rank heard of. One load when there is none.
+    #[inline]
+    pub fn failure(&self) -> Option<Failure> {
+        self.0.board.failure.get().cloned()
+    }
+
+    /// Whether there is a [`Mesh::failure`]. One load.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.0.board.failure.get().is_some()
+    }
+
+    /// Whether `rank` has left or aborted. That is an error only for someone who still needs it
+    /// after draining its link.
+    #[inline]
+    pub fn has_left(&self, rank: u32) -> bool {
+        self.0.board.has_left(rank)
+    }
+
+    /// Whether `rank` has died or closed its mesh, so that notices no longer reach it.
+    #[inline]
+    pub fn is_lost(&self, rank: u32) -> bool {
+        self.0.board.is_lost(rank)
+    }
+
+    /// What `rank` said when it left; see [`Mesh::set_farewell`].
+    pub fn farewell(&self, rank: u32) -> Option<Vec<u8>> {
+        self.with(|control| control.farewell(rank)).filter(|farewell| !farewell.is_empty())
+    }
+
+    /// Says goodbye, closes the control links, drops the callbacks and ends the control thread.
+    /// Needs no peer's help, and waits at most half a second for earlier notices to get through.
+    pub fn leave(&self) {
+        if let Ok(plane) = self.plane() {
+            plane.leave();
+        }
+    }
+
+    /// Fails this rank alone, at once; its peers see it as having left. Notices go on working
+    /// until [`Mesh::leave`], so that survivors can still agree on a new job.
+    pub fn abort(&self) {
+        if let Ok(plane) = self.plane() {
+            let farewell = plane.compose_farewell();
+            plane.with(|control| control.abort(farewell));
+        }
+    }
+
+    /// Starts to make the TCP connection to `peer` for `lane`, unless either end already has. If
+    /// that proves impossible the job fails, unless the peer has left.
+    pub(crate) fn dial(&self, peer: u32, lane: u8) {
+        self.with(|control| control.dial(peer, lane));
+    }
+
+    /// The connection to `peer` for `lane`, once: non-blocking, and with nothing read from it.
+    /// One load when there is none.
+    #[inline]
+    pub(crate) fn take_connection(&self, peer: u32, lane: u8) -> Option<Descriptor> {
+        if !self.0.board.connection_waits(peer, lane) {
+            return None;
+        }
+        self.with(|control| control.take_connection(peer, lane))
+    }
+}
+
+impl fmt::Debug for Mesh {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Mesh");
+        fields.field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

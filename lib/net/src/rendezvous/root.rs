@@ -1,0 +1,268 @@
+//! The root: a thread that takes the roll for the ids that its process made.
+//!
+//! An id's secret is derived from its number, so an id costs nothing until a rank presents it. The
+//! listeners close when no id is left to serve, before the last job is told to start; the thread
+//! ends when its last guest has gone.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+    sync::{Arc, Condvar, Mutex, Weak},
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use super::{
+    UniqueId,
+    id::{Place, server_name},
+    job::{Guest, Job},
+};
+use crate::{
+    Config, Interface, PerProcess, Result,
+    background::lock,
+    card::{Identity, draw},
+    connection::{
+        Acceptor, Arrival, Link, Poller, Purpose, Token, earliest, listen_local, listen_tcp,
+    },
+    frame::longest_frame,
+    interface::places_to_listen,
+    interfaces,
+    key::Key,
+    spawn_background,
+};
+
+/// The root's stand-in for a rank number, in handshakes.
+pub(crate) const ROOT: u32 = u32::MAX;
+/// Beyond this many ids that nobody has finished with, the oldest is withdrawn.
+const MAX_OPEN_IDS: usize = 1 << 16;
+/// How long rank 0 stays, after a failed join, for ranks that are between two tries.
+const LAST_CALL: Duration = Duration::from_millis(300);
+
+/// What makes two roots interchangeable.
+type Site = (Vec<Interface>, Vec<SocketAddr>, Option<RangeInclusive<u16>>, Option<String>);
+
+struct Server {
+    poller: Poller,
+    state: Mutex<State>,
+    finished: Condvar,
+}
+
+enum Secrets {
+    /// Each id's secret comes from this key and its number.
+    Issued(Key),
+    Agreed(Key),
+}
+
+struct State {
+    identity: Identity,
+    secrets: Secrets,
+    acceptor: Option<Acceptor>,
+    /// The ids that ranks may present.
+    open: BTreeSet<u64>,
+    issued: u32,
+    jobs: HashMap<u64, Job>,
+    /// The job of each guest.
+    guests: HashMap<u32, u64>,
+    admitted: u32,
+}
+
+struct Running {
+    site: Site,
+    server: Weak<Server>,
+    master: Key,
+    name: u64,
+    port: u16,
+}
+
+fn secret_of(master: &Key, job: u64) -> [u8; 16] {
+    master.digest("id", &[&job.to_le_bytes()])
+}
+
+/// Makes an id, and a root for it unless one is running.
+pub(super) fn issue(config: &Config) -> Result<UniqueId> {
+    static RUNNING: PerProcess<Mutex<Vec<Running>>> = PerProcess::new();
+    let offered = interfaces(config)?;
+    let places = places_to_listen(config, &offered);
+    let site = (offered, places, config.ports.clone(), config.host_id.clone());
+    let id = |root: &Running, job: u32| {
+        let addresses = site.0.iter().map(|interface| interface.address);
+        let secret = secret_of(&root.master, job.into());
+        UniqueId::running(secret, root.port, root.name, job, addresses)
+    };
+    let mut running = lock(RUNNING.get());
+    running.retain(|root| root.server.strong_count() > 0);
+    for root in running.iter().filter(|root| root.site == site) {
+        if let Some(job) = root.server.upgrade().and_then(|server| lock(&server.state).open_one()) {
+            return Ok(id(root, job));
+        }
+    }
+    let (master, name) = (Key::from_secret(&draw::<32>()?), u64::from_le_bytes(draw()?));
+    let (tcp, port) = listen_tcp(&site.1, config.family, config.ports.as_ref())?;
+    let (server, _detached) = Server::start(Secrets::Issued(master), server_name(name, config), tcp)?;
+    let root = Running { site: site.clone(), server: Arc::downgrade(&server), master, name, port };
+    let first = id(&root, 0);
+    running.push(root);
+    Ok(first)
+}
+
+/// The root of an agreed address. It lives as long as rank 0's join.
+pub(crate) struct HostedRoot {
+    server: Arc<Server>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl HostedRoot {
+    /// Starts the root if that falls to this rank.
+    pub(crate) fn start(id: &UniqueId, rank: u32, config: &Config) -> Result<Option<Self>> {
+        let (Place::Agreed { host }, 0) = (&id.place, rank) else { return Ok(None) };
+        // A name may stand for any of our addresses, or for a forwarder's, so listen on them all.
+        let places = match host.parse::<IpAddr>() {
+            Ok(address) if address.is_loopback() => vec![(address, 0).into()],
+            _ => Vec::new(),
+        };
+        let (tcp, _) = listen_tcp(&places, crate::Family::Any, Some(&(id.port..=id.port)))?;
+        let (server, thread) = Server::start(Secrets::Agreed(id.key()), id.local_name(config), tcp)?;
+        Ok(Some(Self { server, thread: Some(thread) }))
+    }
+
+    /// After a failure, gives ranks that are on their way a moment to hear the reason.
+    pub(crate) fn wait_for_stragglers(&self) {
+        let state = lock(&self.server.state);
+        drop(self.server.finished.wait_timeout_while(state, LAST_CALL, |state| !state.is_done()));
+    }
+}
+
+impl Drop for HostedRoot {
+    fn drop(&mut self) {
+        let mut state = lock(&self.server.state);
+        state.acceptor = None;
+        state.jobs.clear();
+        drop(state);
+        self.server.poller.wake();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Server {
+    /// Starts a root with id 0 open.
+    fn start(
+        secrets: Secrets,
+        name: [u8; 16],
+        tcp: Vec<crate::Descriptor>,
+    ) -> Result<(Arc<Self>, JoinHandle<()>)> {
+        let poller = Poller::new()?;
+        let state = Mutex::new(State {
+            identity: Identity::ours()?,
+            secrets,
+            acceptor: Some(Acceptor::new(listen_local(name)?, tcp, &poller)?),
+            open: BTreeSet::from([0]),
+            issued: 0,
+            jobs: HashMap::new(),
+            guests: HashMap::new(),
+            admitted: 0,
+        });
+        let server = Arc::new(Self { poller, state, finished: Condvar::new() });
+        let own = Arc::clone(&server);
+        Ok((server, spawn_background("allfold-root", move || own.serve())?))
+    }
+
+    fn serve(&self) {
+        let mut deadline = None;
+        loop {
+            let tokens = self.poller.wait(deadline);
+            let mut state = lock(&self.state);
+            tokens.into_iter().for_each(|token| state.answer(token, &self.poller));
+            deadline = state.keep_time(&self.poller);
+            if state.is_done() {
+                return self.finished.notify_all();
+            }
+        }
+    }
+}
+
+impl State {
+    fn is_done(&self) -> bool {
+        self.acceptor.is_none() && self.jobs.is_empty()
+    }
+
+    fn open_one(&mut self) -> Option<u32> {
+        self.acceptor.as_ref()?;
+        self.issued = self.issued.checked_add(1)?;
+        self.open.insert(self.issued.into());
+        if self.open.len() > MAX_OPEN_IDS {
+            self.open.pop_first();
+        }
+        Some(self.issued)
+    }
+
+    fn answer(&mut self, token: Token, poller: &Poller) {
+        let key_for = |purpose: &Purpose| {
+            (purpose.to == ROOT && self.open.contains(&purpose.job)).then(|| match &self.secrets {
+                Secrets::Issued(master) => Key::from_secret(&secret_of(master, purpose.job)),
+                Secrets::Agreed(key) => *key,
+            })
+        };
+        let outcome = match (token, &mut self.acceptor) {
+            (Token::Listener, Some(acceptor)) => acceptor.accept(poller, &key_for),
+            (Token::Pending(number), Some(acceptor)) => match acceptor.advance(number, &key_for) {
+                Some(arrival) => self.admit(arrival, poller),
+                None => Ok(()),
+            },
+            (Token::Link(number), _) => return self.hear(number),
+            _ => Ok(()),
+        };
+        if let Err(error) = outcome {
+            self.jobs.values_mut().for_each(|job| job.fail_at_root(&error));
+        }
+    }
+
+    fn admit(&mut self, arrival: Arrival, poller: &Poller) -> Result<()> {
+        let (purpose, local) = (arrival.purpose, arrival.local);
+        if !self.open.contains(&purpose.job) {
+            return Ok(());
+        }
+        self.admitted = self.admitted.wrapping_add(1);
+        let token = Token::Link(self.admitted);
+        let link = Link::new(arrival.keep(), local, longest_frame(0), poller, token)?;
+        let reusable = matches!(self.secrets, Secrets::Agreed(_));
+        let job = self.jobs.entry(purpose.job);
+        let job = job.or_insert_with(|| Job::new(self.identity.clone(), reusable));
+        job.admit(self.admitted, Guest::new(link, purpose.from), purpose.version);
+        self.guests.insert(self.admitted, purpose.job);
+        Ok(())
+    }
+
+    fn hear(&mut self, number: u32) {
+        let Some(&id) = self.guests.get(&number) else { return };
+        if !self.jobs.get_mut(&id).is_some_and(|job| job.hear(number)) {
+            self.guests.remove(&number);
+        }
+        if self.jobs.get(&id).is_some_and(Job::is_ready) {
+            // First, so that a rank that goes on to its next job cannot reach this one's root.
+            self.close(id);
+            self.jobs.get_mut(&id).map(Job::start);
+        }
+    }
+
+    fn close(&mut self, id: u64) {
+        if self.open.remove(&id) && self.open.is_empty() {
+            self.acceptor = None;
+        }
+    }
+
+    /// Does what is due, and says when to be called next.
+    fn keep_time(&mut self, poller: &Poller) -> Option<Instant> {
+        let now = Instant::now();
+        self.acceptor.iter_mut().for_each(|acceptor| acceptor.keep_time(now, poller));
+        let due: Vec<_> = self.jobs.values_mut().flat_map(|job| job.keep_time(now)).collect();
+        due.into_iter().for_each(|number| self.hear(number));
+        let over: Vec<_> = self.jobs.extract_if(|_, job| job.is_over(now)).collect();
+        for (id, job) in over {
+            job.guests().for_each(|number| _ = self.guests.remove(&number));
+            self.close(id);
+        }
+        let accepting = self.acceptor.as_ref().and_then(Acceptor::deadline);
+        earliest(self.jobs.values().map(Job::deadline).chain([accepting]))
+    }
+}
