@@ -46,6 +46,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
+    crate::port::privatise_allocations();
     for (index, word) in OPEN.iter().enumerate().take(WORDS_USED.swap(0, Relaxed)) {
         let mut bits = word.swap(0, Relaxed);
         while bits != 0 {

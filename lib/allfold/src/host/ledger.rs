@@ -9,7 +9,8 @@ use std::{
 
 use allfold_plan::Fingerprint;
 
-const RECENT: usize = 64;
+/// A rank that only sends can be this far ahead of one that is stuck.
+const RECENT: usize = 1024;
 
 /// The second word of an entry that is being written. No root has this number.
 const UNSETTLED: u64 = u64::MAX;
@@ -48,12 +49,13 @@ impl Stall {
 /// The fingerprints of the latest collectives. One thread writes at a time.
 pub(super) struct Ledger {
     started: AtomicU64,
-    recent: [[AtomicU64; 2]; RECENT],
+    recent: Box<[[AtomicU64; 2]; RECENT]>,
 }
 
 impl Ledger {
     pub(super) fn new() -> Self {
-        let recent = std::array::from_fn(|_| [AtomicU64::new(0), AtomicU64::new(UNSETTLED)]);
+        let recent =
+            Box::new(std::array::from_fn(|_| [AtomicU64::new(0), AtomicU64::new(UNSETTLED)]));
         Self { started: AtomicU64::new(0), recent }
     }
 
@@ -93,9 +95,9 @@ mod tests {
         let fingerprint = |number: u32| Fingerprint([u64::from(number) * 7, number.into()]);
         assert_eq!(ledger.recorded(0), None);
         assert_eq!(ledger.recorded(u32::MAX), None);
-        (0..100).for_each(|number| ledger.record(fingerprint(number)));
-        for number in 0..200 {
-            let remembered = (100 - RECENT as u32..100).contains(&number);
+        (0..2000).for_each(|number| ledger.record(fingerprint(number)));
+        for number in 0..3000 {
+            let remembered = (2000 - RECENT as u32..2000).contains(&number);
             assert_eq!(ledger.recorded(number), remembered.then(|| fingerprint(number)));
         }
     }

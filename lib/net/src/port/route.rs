@@ -84,7 +84,7 @@ impl Routes {
             queued.push(links);
         };
         let (by_rdma, by_tcp) = rdma.divide(mesh, lane, remote, |peer| offer_of(peer).1)?;
-        if let Some(links) = rdma.into_links(mesh, lane, &by_rdma, |peer| offer_of(peer).1) {
+        if let Some(links) = rdma.into_links(mesh, lane, &by_rdma, |peer| offer_of(peer).1)? {
             add(&by_rdma, Box::new(links));
         }
         if !by_tcp.is_empty() {

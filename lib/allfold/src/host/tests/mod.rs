@@ -88,7 +88,10 @@ fn job(nodes: &[u32], body: impl Fn(Rank) + Sync) {
     thread::scope(|scope| {
         let spawn = |rank| {
             let (body, running) = (&body, running.clone());
-            scope.spawn(move || (body(rank), drop(running)))
+            scope.spawn(move || {
+                let _running = running;
+                body(rank);
+            })
         };
         let threads: Vec<_> = ranks.into_iter().map(spawn).collect();
         drop(running);
@@ -96,7 +99,9 @@ fn job(nodes: &[u32], body: impl Fn(Rank) + Sync) {
         for mesh in meshes.iter().filter(|_| hung).filter_map(|mesh| mesh.upgrade()) {
             allfold_net::fail(&mesh, Cause::Timeout, mesh.rank(), "the test hung".into());
         }
-        threads.into_iter().for_each(|thread| drop(thread.join().map_err(panic::resume_unwind)));
+        for thread in threads {
+            thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
+        }
         assert!(!hung, "the job on {nodes:?} hung");
     });
 }

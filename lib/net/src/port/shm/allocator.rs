@@ -14,7 +14,7 @@ use std::{
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::loans::Borrower;
+use super::{inheritance, loans::Borrower};
 use crate::{Error, PerProcess, Result, SharedMemory};
 
 pub(super) struct Allocation {
@@ -45,7 +45,7 @@ pub(super) fn version() -> u64 {
 
 /// Allocates zeroed, page-aligned memory that ranks of the same node read in place.
 ///
-/// Each allocation holds one descriptor, and is not mapped in a forked child.
+/// Each allocation holds one descriptor, and a forked child gets a private view of it.
 pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
     // A segment gets its pages on first touch, so the kernel would grant any size and kill us later.
     let system = rustix::system::sysinfo();
@@ -55,6 +55,7 @@ pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
         return Err(Error::system(action, rustix::io::Errno::NOMEM));
     }
     let memory = SharedMemory::new(bytes.max(1))?;
+    inheritance::bequeath(&memory)?;
     let start = NonNull::new(memory.as_ptr()).expect("a mapping is never at address 0");
     let mut allocations = allocations();
     let id = VERSION.fetch_add(1, Ordering::Relaxed);
@@ -73,6 +74,7 @@ pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
 pub unsafe fn free(start: *mut u8) -> bool {
     let Some(allocation) = allocations().remove(&start.addr()) else { return false };
     VERSION.fetch_add(1, Ordering::Relaxed);
+    inheritance::withdraw(&allocation.memory);
     if let Some(file) = allocation.memory.descriptor() {
         // The pages go now, however late the peers unmap. If this fails they go with the last mapping.
         let length = allocation.memory.len().next_multiple_of(rustix::param::page_size()) as u64;

@@ -8,6 +8,7 @@
 mod allocator;
 mod arena;
 pub(super) mod bell;
+pub(crate) mod inheritance;
 mod layout;
 mod link;
 mod loans;
