@@ -83,4 +83,8 @@ pub struct RdmaConfig {
     pub devices: Option<String>,
     /// The entry of the GID table to use; chosen automatically if `None`.
     pub gid_index: Option<u32>,
+    /// The priority of packets on InfiniBand, or on a VLAN.
+    pub service_level: u8,
+    /// The IP traffic class of packets, by which RoCE fabrics pick their lossless queue.
+    pub traffic_class: u8,
 }

@@ -86,7 +86,9 @@ impl Frame {
                 writer.u8(6).u8(*cause as u8).u32(*culprit).u32(*reporter).text(message, MAX_TEXT);
             }
             Self::Departures(departures) => writer.u8(7).list(departures, |writer, one| {
-                writer.u32(one.rank).raw(&[one.left, one.lost, one.farewell.is_some()].map(u8::from));
+                writer
+                    .u32(one.rank)
+                    .raw(&[one.left, one.lost, one.farewell.is_some()].map(u8::from));
                 if let Some(farewell) = &one.farewell {
                     writer.bytes(farewell);
                 }

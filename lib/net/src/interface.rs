@@ -129,7 +129,8 @@ pub fn interfaces(config: &Config) -> Result<Vec<Interface>> {
 }
 
 fn choose(all: Vec<Interface>, filter: &InterfaceFilter, family: Family) -> Result<Vec<Interface>> {
-    let allowed = |one: &&Interface| family.allows(one.address) && filter.place(&one.name).is_some();
+    let allowed =
+        |one: &&Interface| family.allows(one.address) && filter.place(&one.name).is_some();
     let mut chosen: Vec<_> = all.iter().filter(allowed).cloned().collect();
     if chosen.is_empty() && (!filter.allows_all() || family != Family::Any) {
         let found: Vec<_> = all.iter().map(|one| format!("{} {}", one.name, one.address)).collect();

@@ -17,6 +17,8 @@ mod control;
 mod error;
 mod fork;
 mod frame;
+#[cfg(test)]
+mod fuzz;
 mod interface;
 mod key;
 mod memory;

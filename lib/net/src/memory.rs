@@ -64,8 +64,9 @@ impl SharedMemory {
         between_forks(|| {
             let access = ProtFlags::READ | ProtFlags::WRITE;
             // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
-            let start =
-                unsafe { mm::mmap(ptr::null_mut(), len.max(1), access, MapFlags::SHARED, file, 0) }?;
+            let start = unsafe {
+                mm::mmap(ptr::null_mut(), len.max(1), access, MapFlags::SHARED, file, 0)
+            }?;
             let memory = Self { start: start.cast(), len, file: None, owner };
             // SAFETY: the range is the mapping just made.
             unsafe { mm::madvise(start, len.max(1), Advice::LinuxDontFork) }?;

@@ -106,9 +106,18 @@ impl Pending {
 impl Acceptor {
     pub(crate) fn new(local: Descriptor, tcp: Vec<Descriptor>, poller: &Poller) -> Result<Self> {
         for listener in tcp.iter().chain([&local]) {
-            poller.watch(listener, Token::Listener).map_err(|e| Error::system("watch a socket", e))?;
+            poller
+                .watch(listener, Token::Listener)
+                .map_err(|e| Error::system("watch a socket", e))?;
         }
-        Ok(Self { local, tcp, pending: BTreeMap::new(), anonymous: BTreeSet::new(), arrivals: 0, retry_at: None })
+        Ok(Self {
+            local,
+            tcp,
+            pending: BTreeMap::new(),
+            anonymous: BTreeSet::new(),
+            arrivals: 0,
+            retry_at: None,
+        })
     }
 
     /// Answers [`Token::Listener`]. Fails only for want of descriptors or memory.
@@ -144,12 +153,18 @@ impl Acceptor {
                     }
                 }
                 Err(error) if is_exhaustion(&error) => {
+                    // The kernel finds a descriptor before it looks whether anyone is calling.
+                    if !socket::is_readable(listener) {
+                        return Ok(());
+                    }
                     if !self.drop_oldest_stranger() {
                         return Err(error);
                     }
                 }
                 Err(error) => match Errno::from_io_error(&error) {
-                    Some(Errno::AGAIN | Errno::BADF | Errno::INVAL | Errno::NOTSOCK) => return Ok(()),
+                    Some(Errno::AGAIN | Errno::BADF | Errno::INVAL | Errno::NOTSOCK) => {
+                        return Ok(());
+                    }
                     // That connection broke while it was queued.
                     _ => {}
                 },
@@ -189,7 +204,8 @@ impl Acceptor {
     pub(crate) fn keep_time(&mut self, now: Instant, poller: &Poller) {
         if self.retry_at.take_if(|at| *at <= now).is_some() {
             // Watching again reports whatever is still queued.
-            (0..=self.tcp.len()).for_each(|index| _ = poller.watch(self.listener(index), Token::Listener));
+            (0..=self.tcp.len())
+                .for_each(|index| _ = poller.watch(self.listener(index), Token::Listener));
         }
         while let Some(oldest) = self.pending.first_entry().filter(|one| one.get().until <= now) {
             self.anonymous.remove(&oldest.remove_entry().0);

@@ -45,7 +45,11 @@ pub(crate) struct Dial {
 
 /// How a dial ended.
 pub(crate) enum Dialled {
-    Connected { socket: Descriptor, address: Address, version: u32 },
+    Connected {
+        socket: Descriptor,
+        address: Address,
+        version: u32,
+    },
     Failed(Report),
     /// This process is out of descriptors or memory.
     Exhausted(io::Error),
@@ -108,12 +112,14 @@ impl Attempt {
         loop {
             self.stage = match &mut self.stage {
                 // A new socket's buffer is empty, so these short messages are never split.
-                Stage::Connecting { until } => match socket::send(&self.socket, &self.hello, None) {
-                    Ok(_) => Stage::Greeted(Expected::new()),
-                    Err(Errno::AGAIN) if now < *until => return Ok(Step::Waiting),
-                    Err(Errno::AGAIN) => return Err(Errno::TIMEDOUT),
-                    Err(error) => return Err(error),
-                },
+                Stage::Connecting { until } => {
+                    match socket::send(&self.socket, &self.hello, None) {
+                        Ok(_) => Stage::Greeted(Expected::new()),
+                        Err(Errno::AGAIN) if now < *until => return Ok(Step::Waiting),
+                        Err(Errno::AGAIN) => return Err(Errno::TIMEDOUT),
+                        Err(error) => return Err(error),
+                    }
+                }
                 Stage::Greeted(expected) => {
                     let Some(challenge) = expected.read(&self.socket)? else {
                         return Ok(Step::Waiting);
@@ -204,7 +210,11 @@ impl Dial {
                     self.untried.push_front(address);
                 }
                 Err(error) => {
-                    self.note_error(address, Errno::from_io_error(&error).unwrap_or(Errno::IO), now);
+                    self.note_error(
+                        address,
+                        Errno::from_io_error(&error).unwrap_or(Errno::IO),
+                        now,
+                    );
                 }
             }
         }

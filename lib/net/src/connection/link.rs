@@ -14,9 +14,7 @@ use std::{
 use rustix::io::Errno;
 
 use super::{Poller, Token, socket};
-use crate::{
-    Cause, Descriptor, Error, codec::Writer, error::is_exhaustion, frame::Frame,
-};
+use crate::{Cause, Descriptor, Error, codec::Writer, error::is_exhaustion, frame::Frame};
 
 const WITH_DESCRIPTOR: u32 = 1 << 31;
 /// How often to look at a TCP socket that has unacknowledged data.
@@ -208,7 +206,8 @@ impl Link {
         let mut rest = self.incoming.as_slice();
         while let Some((lead, body)) = rest.split_first_chunk() {
             let lead = u32::from_le_bytes(*lead);
-            let len = Some((lead & !WITH_DESCRIPTOR) as usize).filter(|&len| len <= self.longest)?;
+            let len =
+                Some((lead & !WITH_DESCRIPTOR) as usize).filter(|&len| len <= self.longest)?;
             let Some((body, after)) = body.split_at_checked(len) else { break };
             let descriptor = match lead & WITH_DESCRIPTOR {
                 0 => None,

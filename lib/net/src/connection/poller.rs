@@ -92,6 +92,12 @@ impl Poller {
         let _ = epoll::delete(&self.epoll, socket);
     }
 
+    /// A descriptor whose only use is to be closed when one is needed.
+    pub(crate) fn placeholder(&self) -> Result<Descriptor> {
+        Descriptor::duplicate(self.bell.as_fd())
+            .map_err(|error| Error::system("accept a connection", error))
+    }
+
     pub(crate) fn wake(&self) {
         // The count cannot overflow, and in a forked child there is nobody to wake.
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());

@@ -10,6 +10,7 @@ use std::{
 };
 
 use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
     net::{
         self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -115,7 +116,12 @@ pub(super) fn receive(
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extra = RecvAncillaryBuffer::new(&mut space);
         let message = rustix::io::retry_on_intr(|| {
-            net::recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut extra, RecvFlags::CMSG_CLOEXEC)
+            net::recvmsg(
+                socket,
+                &mut [IoSliceMut::new(buffer)],
+                &mut extra,
+                RecvFlags::CMSG_CLOEXEC,
+            )
         })?;
         if message.flags.contains(ReturnFlags::CTRUNC) {
             return Err(Errno::MFILE.into());
@@ -152,6 +158,11 @@ impl<const N: usize> Expected<N> {
         }
         Ok(Some(self.bytes))
     }
+}
+
+pub(super) fn is_readable(socket: &Descriptor) -> bool {
+    let mut watched = [PollFd::new(socket, PollFlags::IN)];
+    poll(&mut watched, Some(&Timespec::default())) != Ok(0)
 }
 
 /// Whether the peer's kernel has acknowledged everything sent on a TCP socket.

@@ -37,7 +37,8 @@ impl Control {
             return;
         }
         // Cards are missing only while joining, and then only repairs after a failure want them.
-        let (Some(ours), Some(card)) = (setup.cards.get(&setup.rank), setup.cards.get(&peer)) else {
+        let (Some(ours), Some(card)) = (setup.cards.get(&setup.rank), setup.cards.get(&peer))
+        else {
             return;
         };
         let proved = self.on_this_machine.get(peer as usize).copied();
@@ -107,7 +108,8 @@ impl Control {
         let key_for = |purpose: &Purpose| {
             let Purpose { from, to, lane, .. } = *purpose;
             let lane_exists = lane == CONTROL || usize::from(lane) < LANES;
-            (to == setup.rank && from != to && from < setup.size && lane_exists).then_some(setup.key)
+            (to == setup.rank && from != to && from < setup.size && lane_exists)
+                .then_some(setup.key)
         };
         if let Token::Pending(number) = token {
             if let Some(arrival) = acceptor.advance(number, &key_for) {
@@ -139,7 +141,8 @@ impl Control {
             self.eventful = true;
             return;
         }
-        match Link::new(socket, local, longest_frame(setup.size), &setup.poller, Token::Link(peer)) {
+        match Link::new(socket, local, longest_frame(setup.size), &setup.poller, Token::Link(peer))
+        {
             Ok(mut link) => {
                 let unsent = self.unsent.remove(&peer).unwrap_or_default();
                 unsent.into_iter().chain(self.greeting()).for_each(|parcel| link.send(parcel));

@@ -124,7 +124,12 @@ impl Control {
     }
 
     /// A failure whose message is the culprit's name followed by `what`.
-    pub(crate) fn accuse(&self, cause: Cause, culprit: u32, what: impl std::fmt::Display) -> Failure {
+    pub(crate) fn accuse(
+        &self,
+        cause: Cause,
+        culprit: u32,
+        what: impl std::fmt::Display,
+    ) -> Failure {
         let message = format!("{} {what}", self.describe(culprit));
         Failure { cause, culprit, reporter: self.setup.rank, message }
     }
@@ -218,7 +223,9 @@ impl Control {
                 Frame::Notice { topic, bytes } => {
                     self.deliver(Notice { from: peer, topic, bytes, descriptor });
                 }
-                Frame::Step(bytes) => self.steps.entry(peer).or_default().push_back((bytes, descriptor)),
+                Frame::Step(bytes) => {
+                    self.steps.entry(peer).or_default().push_back((bytes, descriptor))
+                }
                 _ => end = Some(End::Garbled),
             }
         }

@@ -140,7 +140,11 @@ impl Control {
     /// Says goodbye, but goes on carrying notices and news.
     pub(crate) fn abort(&mut self, farewell: Vec<u8>) {
         if !self.is_leaving() {
-            self.record_failure(self.accuse(Cause::Aborted, self.setup.rank, "aborted the communicator"));
+            self.record_failure(self.accuse(
+                Cause::Aborted,
+                self.setup.rank,
+                "aborted the communicator",
+            ));
             self.announce(false, farewell);
         }
     }
@@ -152,8 +156,9 @@ impl Control {
             self.close_by = Some(Instant::now() + LINGER);
             // A neighbour that is still being dialled may have nobody else to hear a failure from.
             let failed = self.failure.is_some();
-            self.dials
-                .retain(|(peer, lane), _| *lane == CONTROL && (failed || self.unsent.contains_key(peer)));
+            self.dials.retain(|(peer, lane), _| {
+                *lane == CONTROL && (failed || self.unsent.contains_key(peer))
+            });
         }
     }
 

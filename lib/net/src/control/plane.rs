@@ -19,7 +19,9 @@ use super::{
     handlers::{Handlers, dispatch, guarded},
 };
 use crate::{
-    Cause, Error, MAX_FAREWELL, PerProcess, Result, background::lock, connection::{Poller, earliest},
+    Cause, Error, MAX_FAREWELL, PerProcess, Result,
+    background::lock,
+    connection::{Poller, earliest},
     spawn_background,
 };
 
@@ -139,7 +141,8 @@ impl Plane {
             state = match give_up.or(deadline) {
                 None => self.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
                 Some(until) => {
-                    let woken = self.changed.wait_timeout(state, until.saturating_duration_since(now));
+                    let woken =
+                        self.changed.wait_timeout(state, until.saturating_duration_since(now));
                     woken.unwrap_or_else(PoisonError::into_inner).0
                 }
             };

@@ -25,7 +25,8 @@ pub(super) struct Exchange<'a> {
 impl Exchange<'_> {
     fn send(&self, peers: impl IntoIterator<Item = u32>, (bytes, descriptor): Step) {
         let parcel = Parcel::with(&Frame::Step(bytes), descriptor);
-        self.plane.with(|control| peers.into_iter().for_each(|peer| control.send(peer, parcel.clone())));
+        self.plane
+            .with(|control| peers.into_iter().for_each(|peer| control.send(peer, parcel.clone())));
     }
 
     fn receive(&self, peer: u32) -> Result<Step> {
@@ -57,7 +58,8 @@ impl Exchange<'_> {
             self.send([parent], (known.0, None));
             known.0 = self.receive(parent)?.0;
         }
-        let all = split(&known.0, self.size).ok_or_else(|| self.out_of_step(parent.unwrap_or(0)))?;
+        let all =
+            split(&known.0, self.size).ok_or_else(|| self.out_of_step(parent.unwrap_or(0)))?;
         let all = all.into_iter().map(<[u8]>::to_vec).collect();
         self.send(children.into_iter().rev(), (known.0, None));
         Ok(all)
@@ -98,7 +100,8 @@ impl Mesh {
         if let Some(failure) = self.failure() {
             return Err(failure.into());
         }
-        let deadline = self.config().join_timeout.and_then(|limit| Instant::now().checked_add(limit));
+        let deadline =
+            self.config().join_timeout.and_then(|limit| Instant::now().checked_add(limit));
         run(&Exchange { plane, rank: self.rank(), size: self.size(), deadline })
             .inspect_err(|error| plane.with(|control| control.fail_locally(error)))
     }

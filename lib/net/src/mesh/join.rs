@@ -5,12 +5,12 @@ use std::{
     collections::HashMap,
     io,
     sync::{Arc, Mutex},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use super::{Member, Mesh, PeerInfo, collective::Exchange};
 use crate::{
-    Cancel, Config, Error, MAX_RANKS, Process, Result, UniqueId,
+    Cancel, Cause, Config, Error, MAX_RANKS, Process, Result, UniqueId,
     card::Card,
     codec::{Reader, Writer},
     connection::{Acceptor, Address, Poller, connect, listen_local, listen_tcp},
@@ -38,10 +38,10 @@ impl Mesh {
             Ok(Some(root)) => joining(false).run().inspect_err(|_| root.wait_for_stragglers()),
             // If a second rank 0 holds the port, joining it tells the whole job what is wrong.
             Err(taken @ Error::System { .. }) if is_in_use(&taken) => {
-                let limit = Some(std::time::Duration::from_secs(2));
+                let limit = Some(Duration::from_secs(2));
                 let config = &Config { join_timeout: limit, ..config.clone() };
                 match (Joining { config, ..joining(false) }).run() {
-                    Err(Error::Failed(failure)) if failure.cause == crate::Cause::Disagreement => {
+                    Err(Error::Failed(failure)) if failure.cause == Cause::Disagreement => {
                         Err(failure.into())
                     }
                     _ => Err(taken),
@@ -171,10 +171,11 @@ fn link_up(exchange: &Exchange, card: &Card) -> Result<Vec<PeerInfo>> {
     });
 
     let companion = find_companion(exchange, &cards)?.unwrap_or(rank);
-    let companions = (0..).zip(exchange.all_gather(&companion.to_le_bytes())?).map(|(peer, bytes)| {
-        let companion = Reader(&bytes).u32().filter(|&companion| companion <= peer);
-        companion.ok_or_else(|| exchange.out_of_step(peer))
-    });
+    let companions =
+        (0..).zip(exchange.all_gather(&companion.to_le_bytes())?).map(|(peer, bytes)| {
+            let companion = Reader(&bytes).u32().filter(|&companion| companion <= peer);
+            companion.ok_or_else(|| exchange.out_of_step(peer))
+        });
     let peers = place(&cards, &companions.collect::<Result<Vec<_>>>()?, card);
     let here = peers[rank as usize].machine;
     plane.with(|control| {

@@ -6,6 +6,8 @@
 mod collective;
 mod join;
 mod notices;
+#[cfg(test)]
+mod tests;
 
 use std::{
     fmt,

@@ -44,7 +44,13 @@ impl Mesh {
         self.post(peer, topic, bytes, Some(copy))
     }
 
-    fn post(&self, peer: u32, topic: u8, bytes: &[u8], descriptor: Option<Descriptor>) -> Result<()> {
+    fn post(
+        &self,
+        peer: u32,
+        topic: u8,
+        bytes: &[u8],
+        descriptor: Option<Descriptor>,
+    ) -> Result<()> {
         let plane = self.plane()?;
         if peer >= self.size() || bytes.len() > MAX_NOTICE {
             return Err(Error::Invalid(format!(

@@ -7,7 +7,13 @@ use std::{
 };
 
 use super::{Visit, id::Place};
-use crate::{Result, card::host_name, connection::{Address, Poller}, interface::routes, spawn_background};
+use crate::{
+    Result,
+    card::host_name,
+    connection::{Address, Poller},
+    interface::routes,
+    spawn_background,
+};
 
 /// The addresses known for the root so far. A name is looked up again and again, since a
 /// scheduler may publish it only after the ranks have started.

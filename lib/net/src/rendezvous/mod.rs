@@ -10,6 +10,8 @@ mod job;
 mod locate;
 mod roll;
 mod root;
+#[cfg(test)]
+mod tests;
 mod visit;
 
 pub use id::UniqueId;

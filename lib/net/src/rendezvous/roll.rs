@@ -85,6 +85,9 @@ impl Roll {
         let list = runs.collect::<Vec<_>>().join(", ");
         let noun = if missing.len() == 1 { "rank" } else { "ranks" };
         let (here, size) = (self.cards.len(), self.size());
-        Some((*missing.first()?, format!("{here} of {size} ranks have joined; missing: {noun} {list}")))
+        Some((
+            *missing.first()?,
+            format!("{here} of {size} ranks have joined; missing: {noun} {list}"),
+        ))
     }
 }

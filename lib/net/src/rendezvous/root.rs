@@ -19,7 +19,7 @@ use super::{
     job::{Guest, Job},
 };
 use crate::{
-    Config, Interface, PerProcess, Result,
+    Config, Descriptor, Family, Interface, PerProcess, Result,
     background::lock,
     card::{Identity, draw},
     connection::{
@@ -58,6 +58,8 @@ struct State {
     identity: Identity,
     secrets: Secrets,
     acceptor: Option<Acceptor>,
+    /// Given up when descriptors run out, to make room for telling ranks so.
+    spare: Option<Descriptor>,
     /// The ids that ranks may present.
     open: BTreeSet<u64>,
     issued: u32,
@@ -99,7 +101,8 @@ pub(super) fn issue(config: &Config) -> Result<UniqueId> {
     }
     let (master, name) = (Key::from_secret(&draw::<32>()?), u64::from_le_bytes(draw()?));
     let (tcp, port) = listen_tcp(&site.1, config.family, config.ports.as_ref())?;
-    let (server, _detached) = Server::start(Secrets::Issued(master), server_name(name, config), tcp)?;
+    let (server, _detached) =
+        Server::start(Secrets::Issued(master), server_name(name, config), tcp)?;
     let root = Running { site: site.clone(), server: Arc::downgrade(&server), master, name, port };
     let first = id(&root, 0);
     running.push(root);
@@ -121,8 +124,9 @@ impl HostedRoot {
             Ok(address) if address.is_loopback() => vec![(address, 0).into()],
             _ => Vec::new(),
         };
-        let (tcp, _) = listen_tcp(&places, crate::Family::Any, Some(&(id.port..=id.port)))?;
-        let (server, thread) = Server::start(Secrets::Agreed(id.key()), id.local_name(config), tcp)?;
+        let (tcp, _) = listen_tcp(&places, Family::Any, Some(&(id.port..=id.port)))?;
+        let (server, thread) =
+            Server::start(Secrets::Agreed(id.key()), id.local_name(config), tcp)?;
         Ok(Some(Self { server, thread: Some(thread) }))
     }
 
@@ -149,13 +153,14 @@ impl Server {
     fn start(
         secrets: Secrets,
         name: [u8; 16],
-        tcp: Vec<crate::Descriptor>,
+        tcp: Vec<Descriptor>,
     ) -> Result<(Arc<Self>, JoinHandle<()>)> {
         let poller = Poller::new()?;
         let state = Mutex::new(State {
             identity: Identity::ours()?,
             secrets,
             acceptor: Some(Acceptor::new(listen_local(name)?, tcp, &poller)?),
+            spare: Some(poller.placeholder()?),
             open: BTreeSet::from([0]),
             issued: 0,
             jobs: HashMap::new(),
@@ -213,6 +218,7 @@ impl State {
             _ => Ok(()),
         };
         if let Err(error) = outcome {
+            self.spare = None;
             self.jobs.values_mut().for_each(|job| job.fail_at_root(&error));
         }
     }
@@ -230,6 +236,9 @@ impl State {
         let job = job.or_insert_with(|| Job::new(self.identity.clone(), reusable));
         job.admit(self.admitted, Guest::new(link, purpose.from), purpose.version);
         self.guests.insert(self.admitted, purpose.job);
+        if self.spare.is_none() {
+            self.spare = Some(poller.placeholder()?);
+        }
         Ok(())
     }
 

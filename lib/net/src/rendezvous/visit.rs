@@ -6,12 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    ROOT, UniqueId,
-    id::Place,
-    job::version_clash,
-    locate::Search,
-};
+use super::{ROOT, UniqueId, id::Place, job::version_clash, locate::Search};
 use crate::{
     Cancel, Cause, Config, Error, Failure, Interface, Result,
     card::{Card, Identity},
@@ -96,11 +91,13 @@ impl Visit<'_> {
                 false => format!("{}; tried {report}{}", self.root_name(), search.trouble),
             };
             if self.is_overdue() {
-                let message = format!("joining timed out after {} s: no word from {tried}", self.limit());
+                let message =
+                    format!("joining timed out after {} s: no word from {tried}", self.limit());
                 let reporter = self.rank;
                 return Err(Failure { cause: Cause::Timeout, culprit: 0, reporter, message }.into());
             }
-            if !self.patient || stranger_since.is_some_and(|since| now - since > STRANGER_PATIENCE) {
+            if !self.patient || stranger_since.is_some_and(|since| now - since > STRANGER_PATIENCE)
+            {
                 return Err(Error::Unreachable(format!("cannot reach {tried}")));
             }
             if now >= warn_at {
@@ -180,7 +177,9 @@ impl Visit<'_> {
                 match frame {
                     Frame::Welcome { identity, rank } => root.host = Some((identity, rank)),
                     Frame::Start { session, neighbours } => start = Some((session, neighbours)),
-                    Frame::Failure(_) if self.cancel.is_cancelled() => return Err(Error::Cancelled),
+                    Frame::Failure(_) if self.cancel.is_cancelled() => {
+                        return Err(Error::Cancelled);
+                    }
                     Frame::Failure(failure) => return Err(failure.into()),
                     Frame::TooLate => return Ok(None),
                     _ => return Err(root.blame(&End::Garbled, self.rank).into()),
@@ -213,7 +212,11 @@ impl Visit<'_> {
                     root.link.send(Parcel::new(&self.last_word()));
                     parting = Some(now + PARTING);
                 }
-                _ => _ = self.poller.wait(earliest([parting.or(self.deadline), root.link.deadline()])),
+                _ => {
+                    _ = self
+                        .poller
+                        .wait(earliest([parting.or(self.deadline), root.link.deadline()]))
+                }
             }
         }
     }

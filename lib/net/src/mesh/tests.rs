@@ -1,0 +1,49 @@
+//! Lane connections, which only this crate can ask for.
+
+use std::{
+    sync::Barrier,
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::io::{read, write};
+
+use crate::{Cancel, Config, Mesh, UniqueId};
+
+fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Some(value) => return value,
+            None => assert!(start.elapsed() < Duration::from_secs(30)),
+        }
+        thread::sleep(Duration::from_micros(200));
+    }
+}
+
+#[test]
+fn dials_from_one_end_or_both_give_one_connection_per_lane() {
+    let config = Config { interfaces: "=lo".parse().unwrap(), ..Config::default() };
+    for _ in 0..10 {
+        let (id, together) = (UniqueId::new(&config).unwrap(), Barrier::new(4));
+        let run = |rank: u32| {
+            let mesh = Mesh::join(&id, rank, 4, &config, &Cancel::new()).unwrap();
+            let pairs =
+                || (0..4).filter(|&peer| peer != rank).flat_map(|p| (0..4).map(move |l| (p, l)));
+            together.wait();
+            let ours = pairs().filter(|&(peer, lane)| lane > 1 || (lane == 0) == (peer < rank));
+            ours.for_each(|(peer, lane)| mesh.dial(peer, lane));
+            for (peer, lane) in pairs() {
+                let socket = eventually(|| mesh.take_connection(peer, lane));
+                assert_eq!(write(&socket, &[rank as u8, lane]), Ok(2));
+                let mut heard = [0; 2];
+                eventually(|| read(&socket, &mut heard).ok());
+                assert_eq!(heard, [peer as u8, lane]);
+                mesh.dial(peer, lane);
+            }
+            mesh.all_gather(&[]).unwrap();
+            assert!(pairs().all(|(peer, lane)| mesh.take_connection(peer, lane).is_none()));
+        };
+        thread::scope(|scope| (0..4).for_each(|rank| _ = scope.spawn(move || run(rank))));
+    }
+}

@@ -1,0 +1,9 @@
+//! The rendezvous and the control plane, through the crate's public interface, on loopback.
+
+mod deaths;
+mod guest;
+mod joining;
+mod news;
+mod strangers;
+mod threads;
+mod worker;

@@ -1,0 +1,139 @@
+//! Notices, failures and departures in a running job.
+
+use std::{
+    os::fd::AsFd,
+    sync::{Arc, mpsc},
+};
+
+use allfold_net::{Cause, Failure, MAX_NOTICE, Mesh, SharedMemory};
+
+use crate::threads::{PATIENCE, each, eventually, failure_of, job};
+
+fn listen(mesh: &Mesh, topic: u8) -> mpsc::Receiver<(u32, Vec<u8>)> {
+    let (sender, receiver) = mpsc::channel();
+    mesh.on_notice(topic, Box::new(move |from, bytes| _ = sender.send((from, bytes.to_vec()))));
+    receiver
+}
+
+fn complaint(rank: u32) -> Failure {
+    Failure { cause: Cause::Local, culprit: rank, reporter: rank, message: "é".repeat(50) }
+}
+
+#[test]
+fn notices_go_between_any_ranks_in_order_and_wait_for_their_handler() {
+    let meshes = job((0..12).map(|rank| rank % 3));
+    each(&meshes, |mesh| {
+        for number in 0..5 {
+            let bytes = vec![number; if number == 2 { MAX_NOTICE } else { 1 }];
+            (0..12).for_each(|peer| mesh.notify(peer, 3, &bytes).unwrap());
+        }
+        let (notices, mut next) = (listen(mesh, 3), [0; 12]);
+        for _ in 0..60 {
+            let (from, bytes) = notices.recv_timeout(PATIENCE).unwrap();
+            assert_eq!(bytes.last(), Some(&next[from as usize]));
+            next[from as usize] += 1;
+        }
+    });
+    assert!(meshes[0].notify(12, 3, &[]).is_err());
+    assert!(meshes[0].notify(1, 3, &[0; MAX_NOTICE + 1]).is_err());
+    assert!(meshes.iter().all(|mesh| !mesh.has_failed()));
+}
+
+#[test]
+fn descriptors_pass_only_within_a_machine() {
+    let meshes = job([0, 1, 1, 1, 1, 1, 1]);
+    let (sender, receiver) = mpsc::channel();
+    meshes[6].on_notice_with(0, Box::new(move |_, _, file| _ = sender.send(file)));
+    for size in 1..50 {
+        let memory = SharedMemory::new(size).unwrap();
+        meshes[3].notify(6, 0, &[]).unwrap();
+        meshes[3].notify_with(6, 0, &[], memory.descriptor().unwrap()).unwrap();
+        assert!(meshes[3].notify_with(0, 0, &[], memory.descriptor().unwrap()).is_err());
+    }
+    for size in 1..50 {
+        assert!(receiver.recv_timeout(PATIENCE).unwrap().is_none());
+        let file = receiver.recv_timeout(PATIENCE).unwrap().unwrap();
+        assert_eq!(SharedMemory::map(file.as_fd()).unwrap().len(), size);
+    }
+}
+
+#[test]
+fn a_notice_sent_just_before_leaving_arrives() {
+    for hosts in [[0; 7], [0, 1, 2, 3, 4, 5, 6]] {
+        let meshes = job(hosts);
+        let notices = listen(&meshes[1], 0);
+        meshes[5].notify(1, 0, b"last").unwrap();
+        meshes[5].leave();
+        assert_eq!(notices.recv_timeout(PATIENCE).unwrap(), (5, b"last".to_vec()));
+    }
+}
+
+#[test]
+fn a_failure_reaches_everyone_and_notices_outlive_it() {
+    let meshes = job(0..9);
+    meshes[4].fail(complaint(4));
+    meshes[4].fail(complaint(5));
+    for mesh in &meshes {
+        let (sender, receiver) = mpsc::channel();
+        mesh.on_failure(Box::new(|_| panic!("a callback's panic must not end the thread")));
+        mesh.on_failure(Box::new(move |failure| _ = sender.send(failure.clone())));
+        assert_eq!(receiver.recv_timeout(PATIENCE).unwrap(), complaint(4));
+        assert_eq!(failure_of(mesh.all_gather(&[])), complaint(4));
+    }
+    meshes[2].notify(7, 1, b"still here").unwrap();
+    assert_eq!(listen(&meshes[7], 1).recv_timeout(PATIENCE).unwrap().0, 2);
+}
+
+#[test]
+fn however_many_leave_the_rest_hear_everything() {
+    for (stride, per_host) in [(5, 1), (7, 4), (11, 24)] {
+        let meshes = job((0..24).map(|rank| rank / per_host));
+        let (stay, go): (Vec<_>, Vec<_>) =
+            meshes.into_iter().partition(|mesh| mesh.rank() % stride == 3);
+        let gone = each(go, |mesh| mesh.rank());
+        for mesh in &stay {
+            eventually("all departures are known", || gone.iter().all(|&rank| mesh.has_left(rank)));
+            assert_eq!(mesh.failure(), None);
+            assert!(stay.iter().all(|other| !mesh.has_left(other.rank())));
+        }
+        stay[0].fail(complaint(3));
+        eventually("the failure spreads", || stay.iter().all(Mesh::has_failed));
+    }
+}
+
+#[test]
+fn an_abort_is_a_goodbye_with_a_farewell_and_leaves_notices_working() {
+    let meshes = job([0, 0, 1, 1, 2, 2]);
+    meshes[0].set_farewell(Box::new(|| b"call 7".to_vec()));
+    meshes[0].abort();
+    assert_eq!(meshes[0].failure().unwrap().cause, Cause::Aborted);
+    eventually("all hear", || meshes[1..].iter().all(|mesh| mesh.has_left(0)));
+    assert_eq!(meshes[3].farewell(0).unwrap(), b"call 7");
+    assert!(!meshes[3].is_lost(0));
+    meshes[3].notify(0, 0, b"shrink?").unwrap();
+    assert_eq!(listen(&meshes[0], 0).recv_timeout(PATIENCE).unwrap().0, 3);
+    meshes[0].leave();
+    eventually("all hear", || meshes[1..].iter().all(|mesh| mesh.is_lost(0)));
+    assert!(meshes[1..].iter().all(|mesh| !mesh.has_failed()));
+}
+
+#[test]
+fn set_up_that_needs_a_rank_that_left_names_it() {
+    let mut meshes = job([0, 0, 1, 1, 2]);
+    meshes.remove(3);
+    each(&meshes, |mesh| {
+        let failure = failure_of(mesh.all_gather(&[]));
+        assert_eq!((failure.cause, failure.culprit), (Cause::Left, 3));
+    });
+}
+
+#[test]
+fn a_callback_may_drop_the_last_handle_and_leaving_drops_callbacks() {
+    let [first, second] = job([0, 0]).try_into().unwrap();
+    let witness = Arc::new(());
+    let held = (std::sync::Mutex::new(Some(first.clone())), Arc::clone(&witness));
+    first.on_notice(0, Box::new(move |_, _| drop({ &held }.0.lock().unwrap().take())));
+    drop(first);
+    second.notify(0, 0, &[]).unwrap();
+    eventually("rank 0 leaves", || second.has_left(0) && Arc::strong_count(&witness) == 1);
+}
