@@ -6,7 +6,7 @@
 
 x-rank: &rank
   image: ${IMAGE:-allfold-ci}
-  command: allfold bench all-reduce
+  command: allfold bench all-reduce --max-bytes 8M
 x-job: &job
   WORLD_SIZE: 3
   ALLFOLD_ROOT: rank0:29500

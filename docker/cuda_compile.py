@@ -7,6 +7,7 @@ bits. The PTX holds no path, so it does not depend on where the source lies.
 
 import argparse
 import ctypes
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -29,8 +30,10 @@ def with_clang(clang: Path, source: Path, sm: int, ptx_isa: str) -> bytes:
 
 def with_nvrtc(folder: Path, source: Path, sm: int) -> bytes:
     """Compile at the PTX level of the NVRTC in `folder`."""
-    # NVRTC opens its built-ins by bare name, which finds a copy that is already loaded.
-    ctypes.CDLL(str(min(folder.glob("libnvrtc-builtins.so.*"))))
+    # NVRTC opens its built-ins by bare name, and the loader reads its path only at the start.
+    if os.environ.get("LD_LIBRARY_PATH") != str(folder):
+        os.environ["LD_LIBRARY_PATH"] = str(folder)
+        os.execv(sys.executable, [sys.executable, *sys.argv])
     nvrtc = ctypes.CDLL(str(min(folder.glob("libnvrtc.so.*"))))
     program = ctypes.c_void_p()
 

@@ -12,8 +12,9 @@ unset LD_LIBRARY_PATH
 
 client=$source/tests/rows/client.c
 zig=$("$source/docker/toolchain.py" install packaging)/ziglang/zig
-row=$("$source/docker/toolchain.py" env cpu)
-eval "$row"
+# The promise to test is the one in the wheel's tag.
+oldest_glibc=$(basename "$distrib"/allfold-*_x86_64.whl | sed -E 's/.*manylinux_([0-9]+)_([0-9]+)_.*/\1.\2/')
+bench=(all-reduce --ranks 2 --sizes '8,1M' --seconds 0.01)
 
 # unpack CPU: the tarball into CPU/tarball and the wheel into CPU/wheel.
 unpack() {
@@ -36,7 +37,7 @@ unpack() {
 on_bare_glibc() {
     local cpu=$1 root=$scratch/$1 glibc prefix
     shift
-    glibc=$("$source/docker/toolchain.py" install "glibc-$OLDEST_GLIBC-$cpu")
+    glibc=$("$source/docker/toolchain.py" install "glibc-$oldest_glibc-$cpu")
     cp -a "$glibc"/*/sysroot/lib64 "$root/lib64"
     ln -s lib64 "$root/lib"
     mkdir "$root"/{dev,proc,tmp}
@@ -48,16 +49,15 @@ on_bare_glibc() {
             'mount --rbind /proc "$0/proc" && mount --rbind /dev "$0/dev" && exec chroot "$0" "$@"' "$root" "$@"
     }
     for prefix in /tarball /wheel/allfold; do
-        echo "== $cpu: $prefix on a bare glibc $OLDEST_GLIBC"
-        "$zig" cc --target="$cpu-linux-gnu.$OLDEST_GLIBC" -I"$root$prefix/include" "$client" \
+        echo "== $cpu: $prefix on a bare glibc $oldest_glibc"
+        "$zig" cc -O2 --target="$cpu-linux-gnu.$oldest_glibc" -I"$root$prefix/include" "$client" \
             -L"$root$prefix/lib" -lnccl -Wl,-rpath,"$prefix/lib" -o "$root/client"
         inside ${1:+"/$1"} /client 3
         inside ${1:+"/$1"} "$prefix/bin/allfold" check "$prefix"
         # An emulator is not inherited by the processes that bench starts.
-        (($#)) || inside "$prefix/bin/allfold" bench "${BENCH[@]}"
+        (($#)) || inside "$prefix/bin/allfold" bench "${bench[@]}"
     done
 }
-BENCH=(all-reduce --ranks 2 --max-bytes 4K)
 
 echo "== the checksums cover every artefact"
 (cd "$distrib" && sha256sum --check --quiet SHA256SUMS && diff <(printf '%s\n' allfold-* | sort) <(cut -c67- SHA256SUMS | sort))
@@ -65,7 +65,7 @@ echo "== the checksums cover every artefact"
 unpack x86_64
 echo "== the tarball: its command, and its static library"
 tarball=$scratch/x86_64/tarball
-timeout 120 "$tarball/bin/allfold" bench "${BENCH[@]}"
+timeout 120 "$tarball/bin/allfold" bench "${bench[@]}"
 cc -I"$tarball/include" "$client" "$tarball/lib/libnccl_static.a" -pthread -ldl -lrt -lm -o static
 timeout 120 ./static 2
 
