@@ -1,1 +1,49 @@
-//! The GPU executor of allfold.
+//! The GPU executor of allfold: stream-ordered kernels that run plans over mapped mailboxes.
+//!
+//! Between each two ranks lie two *mailboxes*, one written by each. A mailbox is in its reader's GPU
+//! memory where the GPUs can map each other, else in shared host memory, and between machines in
+//! pinned memory that a proxy thread mirrors over the network. Kernels cannot tell which. All that
+//! changes from call to call lives on the device, so a launch can be captured in a graph.
+//! `docs/gpu.md` has the whole picture.
+
+mod driver;
+mod engine;
+mod error;
+mod fabric;
+mod geometry;
+mod gpu;
+mod kernels;
+mod launch;
+mod layout;
+mod lending;
+mod memory;
+mod proxy;
+mod status;
+mod stream;
+
+use std::path::PathBuf;
+
+pub use cudarc;
+pub use engine::Engine;
+pub use error::Error;
+pub use gpu::{Gpu, GpuInfo, Survey, is_stream_ordered, survey};
+pub use status::{Mismatch, Observation, Wait};
+pub use stream::Stream;
+
+/// This crate's results.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// How an [`Engine`] is set up. Where ranks differ, the most cautious choice holds for all.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The most thread blocks of a kernel.
+    pub max_blocks: Option<u32>,
+    /// Whether GPUs may map each other's memory. If not, data goes through the host's.
+    pub peer_access: bool,
+    /// Whether processes that take turns on one GPU sleep in stream waits. If not, their kernels spin.
+    pub stream_waits: bool,
+    /// PTX or machine code to load in place of the embedded kernels.
+    pub kernels: Option<PathBuf>,
+    /// Whether a kernel that has given up blocks its stream until [`Engine::release`].
+    pub hold_on_failure: bool,
+}

@@ -31,6 +31,8 @@ pub struct Profile {
     pub local_per_byte: f64,
     /// Whether one write serves all of a step's mapped destinations.
     pub multicasts: bool,
+    /// The largest radix worth considering: the most sources that the executor folds at full speed.
+    pub widest_fold: u32,
 }
 
 impl Profile {
@@ -46,6 +48,7 @@ impl Profile {
         queued: LinkCost { latency: 8000.0, per_message: 2500.0, per_byte: 0.2 },
         local_per_byte: 0.02,
         multicasts: true,
+        widest_fold: 64,
     };
 }
 
@@ -78,11 +81,8 @@ impl Cost {
             let plan = algorithm.plan(request, rank, topology, profile.limits);
             let (mut fixed, mut per_byte) = (0.0, 0.0);
             for step in &plan.steps {
-                let sources = step.sources.iter().map(|source| (source.place, source.form, false));
-                let destinations =
-                    step.destinations.iter().map(|&place| (place, step.result_form(), true));
                 let mut written_once = false;
-                for (place, form, written) in sources.chain(destinations) {
+                for (place, form, written) in step.operands() {
                     let share = step.span.fraction()
                         * if form == Form::Partial { widening as f64 } else { 1.0 };
                     match place {

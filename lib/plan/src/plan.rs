@@ -127,10 +127,15 @@ impl Step {
         }
     }
 
+    /// Sources, then destinations, each with its form and whether it is written.
+    pub fn operands(&self) -> impl Iterator<Item = (Place, Form, bool)> {
+        let sources = self.sources.iter().map(|source| (source.place, source.form, false));
+        sources.chain(self.destinations.iter().map(|&place| (place, self.result_form(), true)))
+    }
+
     /// Sources, then destinations, each with whether it is written.
     pub fn places(&self) -> impl Iterator<Item = (Place, bool)> {
-        let sources = self.sources.iter().map(|source| (source.place, false));
-        sources.chain(self.destinations.iter().map(|&place| (place, true)))
+        self.operands().map(|(place, _, written)| (place, written))
     }
 }
 
@@ -164,6 +169,21 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The part of the call's buffers that peers may read in place of the messages that `step` sends,
+    /// provided that the call does not end before they have.
+    #[inline]
+    pub fn lendable(&self, step: &Step, in_place: bool) -> Option<Place> {
+        match (step.action, step.sources[0].place, step.destinations[0]) {
+            (Action::Copy, input @ Place::Input(_), _) if !in_place || self.lends_in_place => {
+                Some(input)
+            }
+            (Action::Copy, output @ Place::Output(_), _) | (_, _, output @ Place::Output(_)) => {
+                Some(output)
+            }
+            _ => None,
+        }
+    }
+
     /// Cuts the steps into runs of at most `operands` sources and destinations (or one step), such
     /// that a run may first wait for all its messages and room, and then take its steps in any order.
     pub fn batches(&self, operands: usize) -> Vec<Range<usize>> {

@@ -64,7 +64,10 @@ impl Planner {
             let cost = |algorithm| {
                 (algorithm, Cost::of(algorithm, request, 1 << (variant / 2), topology, profile))
             };
-            Algorithm::candidates(request.kind, topology).into_iter().map(cost).collect()
+            Algorithm::candidates(request.kind, topology, profile.widest_fold)
+                .into_iter()
+                .map(cost)
+                .collect()
         });
         let time = |cost: &Cost| cost.nanoseconds(1 << class);
         let &(algorithm, _) = costs

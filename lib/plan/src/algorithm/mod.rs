@@ -60,9 +60,11 @@ pub enum Algorithm {
 
 impl Algorithm {
     /// The algorithms that can run `kind`, without those that `topology` makes equal to another.
-    pub fn candidates(kind: Kind, topology: &Topology) -> Vec<Self> {
+    pub fn candidates(kind: Kind, topology: &Topology, widest_fold: u32) -> Vec<Self> {
         let ranks = topology.ranks();
-        let radices = [64, 16, 8].into_iter().filter(|&radix| radix == 8 || radix / 2 < ranks);
+        let radices = [64, 16, 8]
+            .into_iter()
+            .filter(|&radix| radix == 8 || radix <= widest_fold && radix / 2 < ranks);
         let trees = radices.clone().map(|radix| Self::Tree { radix });
         let has_nodes = topology.nodes().len() > 1 && topology.largest_node() > 1;
         match kind {

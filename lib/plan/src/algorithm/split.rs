@@ -87,18 +87,6 @@ pub(super) fn build(b: &mut Builder, radix: u32) {
         for layer in (1..=back.height()).rev() {
             spread_layer(b, &back, layer);
         }
-    } else if b.rank == b.request.root {
-        b.stage += 1;
-        let (group, children, _) = up.merge_of(height, b.rank);
-        for piece in waves(group, children)
-            .iter()
-            .flatten()
-            .filter(|piece| piece.owner != b.request.root)
-            .collect::<Vec<_>>()
-        {
-            b.span = piece.span;
-            b.copy(Place::Peer(piece.owner, Track::Down), [Place::Output(0)]);
-        }
     }
 }
 
@@ -106,6 +94,7 @@ fn fold_layer(b: &mut Builder, hierarchy: &Hierarchy, layer: usize) {
     let (rank, root) = (b.rank, b.request.root);
     let (group, children, own) = hierarchy.merge_of(layer, rank);
     let top = layer == hierarchy.height();
+    let gathers = top && b.request.kind == Kind::Reduce;
     if children.len() == 1 && !top {
         return;
     }
@@ -115,25 +104,33 @@ fn fold_layer(b: &mut Builder, hierarchy: &Hierarchy, layer: usize) {
             b.contribute(own, 0, [piece.owner]);
         }
         b.stage += 1;
-        let Some(piece) = wave.iter().find(|piece| piece.owner == rank) else { continue };
-        b.span = piece.span;
-        let sources = children
-            .iter()
-            .zip(&piece.holders)
-            .map(|(child, &holder)| b.contribution(child, holder, 0));
-        let sources = sources.collect();
-        if !top {
-            b.fold(sources, Output::Partial, [Place::Scratch]);
-        } else if b.request.kind == Kind::Reduce && rank != root {
-            b.fold(sources, Output::Final, down([root]));
-        } else if b.request.kind == Kind::AllReduce && b.plan.pipelined {
-            b.fold(
-                sources,
-                Output::Final,
-                [Place::Output(0)].into_iter().chain(holders_but(piece, rank)),
-            );
-        } else {
-            b.fold(sources, Output::Final, [Place::Output(0)]);
+        if let Some(piece) = wave.iter().find(|piece| piece.owner == rank) {
+            b.span = piece.span;
+            let sources = children
+                .iter()
+                .zip(&piece.holders)
+                .map(|(child, &holder)| b.contribution(child, holder, 0));
+            let sources = sources.collect();
+            if !top {
+                b.fold(sources, Output::Partial, [Place::Scratch]);
+            } else if gathers && rank != root {
+                b.fold(sources, Output::Final, down([root]));
+            } else if !gathers && b.plan.pipelined {
+                b.fold(
+                    sources,
+                    Output::Final,
+                    [Place::Output(0)].into_iter().chain(holders_but(piece, rank)),
+                );
+            } else {
+                b.fold(sources, Output::Final, [Place::Output(0)]);
+            }
+        }
+        if gathers && rank == root {
+            b.stage += 1;
+            for piece in wave.iter().filter(|piece| piece.owner != root) {
+                b.span = piece.span;
+                b.copy(Place::Peer(piece.owner, Track::Down), [Place::Output(0)]);
+            }
         }
     }
 }

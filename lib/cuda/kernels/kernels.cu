@@ -1,0 +1,26 @@
+// allfold's kernels: header-free C++11, so that clang, nvcc and every NVRTC since 9.2 compile them.
+//
+// The baseline build is PTX ISA 5.0, so ordering rests on volatile accesses, membar and block
+// barriers, and no warp intrinsic is used. Whatever a peer may have written is read with volatile
+// loads, which bypass the caches that are not coherent.
+
+#include "prelude.cuh"
+#include "layout.cuh"
+
+#include "formats.cuh"
+#include "fold.cuh"
+#include "patience.cuh"
+#include "queue.cuh"
+#include "tasks.cuh"
+
+#include "collective.cuh"
+#include "exchange.cuh"
+#include "transfer.cuh"
+
+// Holds its stream until a lane has finished the work that other streams were given earlier.
+extern "C" __global__ void allfold_gate(const Gate gate) {
+  Patience patience;
+  while (i32(load32(lane_total(gate.context, gate.lane)) - gate.total) < 0)
+    if (patience.is_stopped(gate.context)) return;
+  fence_device();
+}

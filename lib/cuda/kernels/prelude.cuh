@@ -1,0 +1,124 @@
+// What CUDA's headers would give, and the few instructions that the kernels need by name.
+
+#ifndef __global__
+#ifndef __CUDACC_RTC__
+#define __global__ __attribute__((global))
+#define __device__ __attribute__((device))
+#define __shared__ __attribute__((shared))
+#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+#endif
+#endif
+#define INLINE __device__ inline __attribute__((always_inline))
+#define OUTLINE __device__ __attribute__((noinline))
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef signed char i8;
+typedef int i32;
+typedef long long i64;
+
+// Sixteen bytes: the most that one thread moves with one instruction.
+struct Vector {
+  u32 x, y, z, w;
+};
+
+INLINE u64 join(u32 low, u32 high) { return u64(high) << 32 | low; }
+template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
+
+#define REGISTER(name, source) \
+  INLINE u32 name() { u32 value; asm("mov.u32 %0, %%" source ";" : "=r"(value)); return value; }
+REGISTER(thread_index, "tid.x")
+REGISTER(block_threads, "ntid.x")
+REGISTER(block_index, "ctaid.x")
+REGISTER(grid_blocks, "nctaid.x")
+
+INLINE void fence_system() { asm volatile("membar.sys;" ::: "memory"); }
+INLINE void fence_device() { asm volatile("membar.gl;" ::: "memory"); }
+
+// A barrier for `threads` threads that tells each whether any of them said yes.
+INLINE bool any_at_barrier(u32 barrier, u32 threads, bool yes) {
+  u32 any;
+  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; "
+#if __CUDA_ARCH__ >= 700
+               "barrier.red.or.pred q, %2, %3, p; "
+#else
+               "bar.red.or.pred q, %2, %3, p; "
+#endif
+               "selp.u32 %0, 1, 0, q; }"
+               : "=r"(any) : "r"(u32(yes)), "r"(barrier), "r"(threads) : "memory");
+  return any != 0;
+}
+INLINE bool any_in_block(bool yes) { return any_at_barrier(0, block_threads(), yes); }
+
+INLINE u32 atomic_add(u64 address, u32 value) {
+  u32 before;
+  asm volatile("atom.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(address), "r"(value) : "memory");
+  return before;
+}
+
+// Volatile accesses.
+INLINE u32 load8(u64 address) {
+  u32 value;
+  asm volatile("ld.volatile.global.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+INLINE u32 load16(u64 address) {
+  u32 value;
+  asm volatile("ld.volatile.global.u16 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+INLINE u32 load32(u64 address) {
+  u32 value;
+  asm volatile("ld.volatile.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+INLINE void store32(u64 address, u32 value) {
+  asm volatile("st.volatile.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+#define VECTOR_LOAD(name, instruction)                                                       \
+  INLINE Vector name(u64 address) {                                                          \
+    Vector v;                                                                                \
+    asm volatile(instruction ".v4.u32 {%0, %1, %2, %3}, [%4];"                               \
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address) : "memory");    \
+    return v;                                                                                \
+  }
+#define VECTOR_STORE(name, instruction)                                                      \
+  INLINE void name(u64 address, Vector v) {                                                  \
+    asm volatile(instruction ".v4.u32 [%0], {%1, %2, %3, %4};"                               \
+                 ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");         \
+  }
+VECTOR_LOAD(load128, "ld.volatile.global")
+VECTOR_STORE(store128, "st.volatile.global")
+// For the rank's own buffers: the lines are the first to leave the cache.
+VECTOR_LOAD(load128_streaming, "ld.global.cs")
+VECTOR_STORE(store128_streaming, "st.global.cs")
+// For data that a fence and a header will publish.
+VECTOR_STORE(store128_plain, "st.global")
+
+// Up to 8 bytes at any address, as a little-endian word.
+OUTLINE u64 load_bytes(u64 address, u32 bytes) {
+  if (bytes == 2 && address % 2 == 0) return load16(address);
+  if ((u32(address) | bytes) % 4 == 0) return join(load32(address), bytes == 8 ? load32(address + 4) : 0);
+  u64 word = 0;
+#pragma unroll
+  for (u32 i = 0; i < 8; i++)
+    if (i < bytes) word |= u64(load8(address + i)) << 8 * i;
+  return word;
+}
+
+OUTLINE void store_bytes(u64 address, u32 bytes, u64 word) {
+  const u32 misfit = u32(address) | bytes;
+  const u32 step = misfit % 4 == 0 ? 4 : misfit % 2 == 0 ? 2 : 1;
+#pragma unroll 1
+  for (u32 i = 0; i < bytes; i += step, word >>= 8 * step) {
+    if (step == 4) *(u32*)(address + i) = u32(word);
+    else if (step == 2) *(u16*)(address + i) = u16(word);
+    else *(u8*)(address + i) = u8(word);
+  }
+}
+
+// The address of a member of a structure that lies at `base`.
+#define FIELD(Type, base, member) u64(&((Type*)(base))->member)

@@ -1,0 +1,68 @@
+// One end of a queue of two slots between two ranks.
+//
+// The sender fills a slot in the receiver's memory, fences, and writes the slot's header. The
+// receiver polls only its own memory, and returns a credit when it has read the slot. Every eight
+// bytes of a header carry the message's number, so one round of loads both polls and reads it.
+
+INLINE Vector packet(u32 first, u32 second, u32 flag) {
+  const Vector v = {first, flag, second, flag};
+  return v;
+}
+
+INLINE bool has_arrived(Vector packet, u32 flag) { return packet.y == flag && packet.w == flag; }
+
+INLINE void store_fingerprint(u64 address, Fingerprint call, u32 flag) {
+  store128(address, packet(call.x, call.y, flag));
+  store128(address + 16, packet(call.z, call.w, flag));
+}
+
+INLINE bool load_fingerprint(u64 address, u32 flag, Fingerprint& call) {
+  const Vector low = load128(address), high = load128(address + 16);
+  call.x = low.x, call.y = low.z, call.z = high.x, call.w = high.z;
+  return has_arrived(low, flag) && has_arrived(high, flag);
+}
+
+struct Queue {
+  Link link;
+  u32 control;
+  u32 messages;  // Sent or received so far.
+
+  static INLINE Counters* counters(const Context& context, u32 peer, u32 queue, bool sends) {
+    return (Counters*)context.counters + (peer * context.queues + queue) * 2 + sends;
+  }
+
+  INLINE void open(const Context& context, u32 peer, u32 queue, bool sends) {
+    link = ((const Link*)context.links)[peer];
+    control = MAILBOX_QUEUES + queue * QUEUE_BYTES;
+    messages = counters(context, peer, queue, sends)->messages;
+  }
+
+  // The next slot, where this queue's two start at `slots` in the mailbox.
+  INLINE u64 slot(bool sends, u32 slots, u32 slot_bytes) const {
+    return (sends ? link.outbox : link.inbox) + slots + messages % 2 * slot_bytes;
+  }
+
+  INLINE u32 unread() const { return messages - load32(link.inbox + control + QUEUE_CREDIT); }
+
+  // If the next message is there, gives its call, and the address where it was lent or else 0.
+  INLINE bool peek(Fingerprint& call, u64& lent) const {
+    const u64 header = link.inbox + control + messages % 2 * HEADER_BYTES;
+    const Vector address = load128(header + 32);
+    lent = join(address.x, address.z);
+    const bool complete = load_fingerprint(header, messages + 1, call);
+    return complete && has_arrived(address, messages + 1);
+  }
+
+  // The team's barrier has gathered its stores, and this fence orders them before the header.
+  INLINE void post(Fingerprint call, u64 lent, u32 bytes) {
+    const u64 header = link.outbox + control + messages % 2 * HEADER_BYTES;
+    messages++;
+    fence_system();
+    store_fingerprint(header, call, messages);
+    store128(header + 32, packet(u32(lent), u32(lent >> 32), messages));
+    store128(header + 48, packet(bytes, 0, messages));
+  }
+
+  // Needs no fence: every load from the slot has returned, since its value was stored before the barrier.
+  INLINE void release() { store32(link.outbox + control + QUEUE_CREDIT, ++messages); }
+};

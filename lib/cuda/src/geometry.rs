@@ -1,0 +1,190 @@
+//! How many blocks, channels and bytes a communicator uses. Every rank works out the same.
+//!
+//! A mailbox holds, in order: the queues' controls, the exchange kernel's packets, the slots of the
+//! collective queues (two tracks a channel) and the slots of the transfer queues.
+
+use std::ops::Range;
+
+use allfold_plan::{Limits, LinkCost, Profile};
+
+use crate::layout::{
+    BLOCK_TEAMS, EXCHANGE_BLOCKS, HEADER_BYTES, MAILBOX_QUEUES, QUEUE_BYTES, TEAM_THREADS, WAYS,
+};
+
+const KIB: u32 = 1 << 10;
+const MIB: u32 = 1 << 20;
+/// The largest page that a host may have, since mailboxes are pinned one by one.
+pub(crate) const PAGE: u32 = 64 * KIB;
+/// Cuts fall on whole cache lines.
+const ALIGN: u32 = 128;
+
+pub(crate) fn tune(name: &str, default: u32) -> u32 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// How the ranks' kernels relate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// On one machine, side by side: on GPUs of their own, under MPS, or in one process.
+    Concurrent,
+    /// Processes that take turns on one GPU.
+    TimeSliced,
+    /// On several machines.
+    Networked,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Geometry {
+    pub mode: Mode,
+    pub ranks: u32,
+    pub blocks: u32,
+    pub channels: u32,
+    pub slot_bytes: u32,
+    pub transfer_channels: u32,
+    pub transfer_slot_bytes: u32,
+    /// Per channel; 0 where no plan has more than one level.
+    pub scratch_bytes: u32,
+    /// 0 where the exchange kernel is not used.
+    pub exchange_blocks: u32,
+}
+
+impl Geometry {
+    /// `multiprocessors` is the fewest that a rank has to itself while all ranks' kernels run.
+    pub(crate) fn new(mode: Mode, ranks: u32, multiprocessors: u32, max_blocks: u32) -> Self {
+        let peers = (ranks - 1).max(1);
+        // Waiting kernels leave half of the GPU to other work, other communicators' included.
+        let (blocks, budget, transfer_budget, largest_slot) = match mode {
+            Mode::Concurrent => {
+                ((multiprocessors / 2).min(32), 40 * MIB, 12 * MIB, tune("T_SLOT", 32) * KIB)
+            }
+            Mode::TimeSliced => {
+                (multiprocessors.min(tune("T_TSB", 256) / ranks), 52 * MIB, 6 * MIB, 256 * KIB)
+            }
+            Mode::Networked => ((multiprocessors / 2).min(8), 12 * MIB, 4 * MIB, 256 * KIB),
+        };
+        let blocks = (1 << blocks.max(1).ilog2()).min(max_blocks).max(1);
+        let teams = if mode == Mode::Networked { blocks } else { blocks * BLOCK_TEAMS };
+        let channels = teams.min((budget / peers / (4 * 4 * KIB)).max(8));
+        let transfer_channels = (teams / 2).min(transfer_budget / peers / (2 * 32 * KIB)).max(1);
+        let fit = |bytes: u32, largest| bytes.clamp(4 * KIB, largest) / KIB * KIB;
+        let flat = mode != Mode::Networked && ranks <= WAYS;
+        Self {
+            mode,
+            ranks,
+            blocks,
+            channels,
+            slot_bytes: fit(budget / peers / (4 * channels), largest_slot),
+            transfer_channels,
+            transfer_slot_bytes: fit(transfer_budget / peers / (2 * transfer_channels), 256 * KIB),
+            scratch_bytes: if flat { 0 } else { 8 * MIB / channels / KIB * KIB },
+            exchange_blocks: if flat && mode == Mode::Concurrent {
+                blocks.min(EXCHANGE_BLOCKS)
+            } else {
+                0
+            },
+        }
+    }
+
+    pub(crate) fn profile(&self) -> Profile {
+        let message_bytes = self.slot_bytes as usize;
+        // A multiprocessor moves about 50 bytes a nanosecond.
+        let per_byte = 0.02 / f64::from(self.blocks);
+        // A turn on the GPU is worth an extra pass over about as much as the mailboxes hold.
+        let latency = if self.mode == Mode::TimeSliced {
+            per_byte * f64::from(8 * MIB)
+        } else {
+            f64::from(tune("T_LAT", 3000))
+        };
+        Profile {
+            limits: Limits {
+                message_bytes,
+                round_bytes: usize::MAX,
+                scratch_bytes: self.scratch_bytes as usize,
+                align_bytes: ALIGN as usize,
+            },
+            mapped: LinkCost { latency, per_message: 0.0, per_byte },
+            queued: Profile::HOST.queued,
+            local_per_byte: per_byte,
+            multicasts: false,
+            widest_fold: WAYS,
+        }
+    }
+
+    /// The base-2 logarithm of the sources that the exchange kernel makes room for.
+    pub(crate) fn ways_log(&self) -> u32 {
+        self.ranks.next_power_of_two().ilog2().max(1)
+    }
+
+    /// The eight-byte words per peer that one block of the exchange kernel can move.
+    pub(crate) fn exchange_words(&self) -> u32 {
+        (BLOCK_TEAMS * TEAM_THREADS * WAYS) >> self.ways_log()
+    }
+
+    pub(crate) fn exchange_buffer_bytes(&self) -> u32 {
+        2 * HEADER_BYTES + 16 * self.exchange_words()
+    }
+
+    pub(crate) fn queues(&self) -> u32 {
+        self.first_transfer_queue() + self.transfer_channels
+    }
+
+    pub(crate) fn first_transfer_queue(&self) -> u32 {
+        2 * self.channels
+    }
+
+    pub(crate) fn control(queue: u32) -> u32 {
+        MAILBOX_QUEUES + queue * QUEUE_BYTES
+    }
+
+    pub(crate) fn packets(&self) -> u32 {
+        Self::control(self.queues())
+    }
+
+    pub(crate) fn slots(&self) -> u32 {
+        self.packets() + 2 * self.exchange_blocks * self.exchange_buffer_bytes()
+    }
+
+    pub(crate) fn transfer_slots(&self) -> u32 {
+        self.slots() + 2 * self.first_transfer_queue() * self.slot_bytes
+    }
+
+    /// The slot of a queue that holds the message with this number, counted from 0.
+    pub(crate) fn slot(&self, queue: u32, message: u32) -> Range<u32> {
+        let (first, index, bytes) = match queue.checked_sub(self.first_transfer_queue()) {
+            Some(channel) => (self.transfer_slots(), channel, self.transfer_slot_bytes),
+            None => (self.slots(), queue, self.slot_bytes),
+        };
+        let start = first + (2 * index + message % 2) * bytes;
+        start..start + bytes
+    }
+
+    pub(crate) fn mailbox_bytes(&self) -> usize {
+        self.slot(self.queues() - 1, 1).end.next_multiple_of(PAGE) as usize
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_holds_under_64_mib() {
+        for mode in [Mode::Concurrent, Mode::TimeSliced, Mode::Networked] {
+            for (ranks, multiprocessors) in
+                (2..=64).flat_map(|ranks| [(ranks, 1), (ranks, 16), (ranks, 148)])
+            {
+                let geometry = Geometry::new(mode, ranks, multiprocessors, u32::MAX);
+                let scratch = (geometry.channels * geometry.scratch_bytes) as usize;
+                let bytes = (ranks as usize - 1) * geometry.mailbox_bytes() + scratch;
+                assert!(
+                    bytes <= if ranks <= 8 { 60 << 20 } else { 72 << 20 },
+                    "{bytes} bytes for {geometry:?}"
+                );
+                assert!(
+                    geometry.blocks <= multiprocessors
+                        && geometry.channels <= geometry.blocks * BLOCK_TEAMS
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Loading the kernels, once per context while any communicator uses it, and launching them.
+
+use std::ffi::CStr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::{fs, ptr};
+
+use allfold_net::PerProcess;
+use bytemuck::Pod;
+use cudarc::driver::sys::{CUfunction, CUmodule};
+
+use crate::driver::output;
+use crate::stream::Target;
+use crate::{Error, Gpu, Result, layout};
+
+static BASELINE: &[u8] = include_bytes!("../kernels/baseline.ptx");
+/// By ascending architecture. Only releases have any.
+static MACHINE_CODE: &[(i32, &[u8])] = include!(concat!(env!("OUT_DIR"), "/machine_code.rs"));
+static LOADED: PerProcess<Mutex<Vec<Weak<Kernels>>>> = PerProcess::new();
+
+const NAMES: [&CStr; 4] =
+    [c"allfold_collective", c"allfold_exchange", c"allfold_transfer", c"allfold_gate"];
+
+/// The one argument of a kernel.
+pub(crate) trait Arguments: Pod {
+    /// The kernel's place in `NAMES`.
+    const KERNEL: usize;
+}
+
+impl Arguments for layout::Collective {
+    const KERNEL: usize = 0;
+}
+impl Arguments for layout::Exchange {
+    const KERNEL: usize = 1;
+}
+impl Arguments for layout::Transfers {
+    const KERNEL: usize = 2;
+}
+impl Arguments for layout::Gate {
+    const KERNEL: usize = 3;
+}
+
+pub(crate) struct Kernels {
+    gpu: Gpu,
+    file: Option<PathBuf>,
+    module: CUmodule,
+    functions: [CUfunction; NAMES.len()],
+}
+
+// SAFETY: the driver takes these handles on any thread.
+unsafe impl Send for Kernels {}
+// SAFETY: as above.
+unsafe impl Sync for Kernels {}
+
+impl Kernels {
+    /// Loading waits for running kernels, which may wait for this rank, so it is never done twice.
+    pub(crate) fn get(gpu: &Gpu, file: Option<&Path>) -> Result<Arc<Self>> {
+        let mut loaded = LOADED.get().lock().unwrap_or_else(PoisonError::into_inner);
+        loaded.retain(|kernels| kernels.strong_count() > 0);
+        let fits = |kernels: &Arc<Self>| {
+            kernels.gpu.context() == gpu.context() && kernels.file.as_deref() == file
+        };
+        if let Some(kernels) = loaded.iter().filter_map(Weak::upgrade).find(fits) {
+            return Ok(kernels);
+        }
+        let _inside = gpu.enter()?;
+        let module = match file {
+            Some(file) => {
+                let unreadable = |error| {
+                    Error::Refused(format!(
+                        "cannot read the kernels in {}: {error}",
+                        file.display()
+                    ))
+                };
+                load(gpu, &fs::read(file).map_err(unreadable)?)?
+            }
+            None => load_embedded(gpu)?,
+        };
+        let mut kernels = Self {
+            gpu: gpu.clone(),
+            file: file.map(Path::to_owned),
+            module,
+            functions: [ptr::null_mut(); 4],
+        };
+        for (function, name) in kernels.functions.iter_mut().zip(NAMES) {
+            // SAFETY: the module is loaded, and the name ends in 0.
+            unsafe { gpu.driver.function(function, module, name.as_ptr()) }?;
+        }
+        let kernels = Arc::new(kernels);
+        loaded.push(Arc::downgrade(&kernels));
+        Ok(kernels)
+    }
+
+    /// # Safety
+    /// The context is current, and every address in `arguments` stays valid until the kernel ends.
+    #[inline]
+    pub(crate) unsafe fn launch<A: Arguments>(
+        &self,
+        arguments: &A,
+        blocks: u32,
+        threads: u32,
+        target: Target,
+    ) -> Result<()> {
+        let (function, mut arguments) =
+            (self.functions[A::KERNEL], [ptr::from_ref(arguments).cast()]);
+        // SAFETY: the caller's promise; `A` is this kernel's one argument, which the driver copies.
+        unsafe {
+            self.gpu.driver.launch(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                target.stream.0,
+                arguments.as_mut_ptr(),
+                ptr::null_mut(),
+            )
+        }
+    }
+}
+
+/// Machine code runs on its own major architecture only, and on drivers at least as new as its compiler's major.
+fn load_embedded(gpu: &Gpu) -> Result<CUmodule> {
+    let ours = gpu.architecture();
+    let fitting = MACHINE_CODE.iter().rev().find(|&&(sm, _)| sm / 10 == ours / 10 && sm <= ours);
+    match fitting.map(|(_, image)| load(gpu, image)) {
+        Some(Ok(module)) => return Ok(module),
+        Some(Err(error)) => tracing::info!(
+            "the driver refuses our machine code for sm_{ours} ({error}), and will compile PTX"
+        ),
+        None => tracing::info!(
+            "this build has no machine code for sm_{ours}, so the driver will compile PTX"
+        ),
+    }
+    load(gpu, BASELINE)
+}
+
+fn load(gpu: &Gpu, image: &[u8]) -> Result<CUmodule> {
+    // PTX must end in 0, and an ELF image be aligned.
+    let mut copy = vec![0_u64; image.len() / 8 + 1];
+    bytemuck::cast_slice_mut(&mut copy)[..image.len()].copy_from_slice(image);
+    // SAFETY: the pointers are to locals.
+    output(ptr::null_mut(), |module| unsafe {
+        gpu.driver.load_module(module, copy.as_ptr().cast())
+    })
+}
+
+impl Drop for Kernels {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and the driver waits for its kernels.
+        let _ = self
+            .gpu
+            .enter()
+            .and_then(|_inside| unsafe { self.gpu.driver.unload_module(self.module) });
+    }
+}

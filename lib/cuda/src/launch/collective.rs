@@ -1,0 +1,96 @@
+//! Launching the kernel that runs plans.
+
+use std::mem::offset_of;
+
+use allfold_plan::{Call, Fingerprint, Memory};
+
+use super::{Launcher, reduction_of};
+use crate::Result;
+use crate::layout::{Board, Collective, LANE_COLLECTIVE, LENDS, TEAM_THREADS};
+use crate::status::words_of;
+use crate::stream::Target;
+
+/// A channel with less than this to move costs more in waits than it saves.
+const CHANNEL_BYTES: usize = 8 << 10;
+
+impl Launcher {
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub(super) unsafe fn launch_plan(&mut self, call: &Call, target: Target) -> Result<()> {
+        let (rig, geometry) = (&self.rig, self.rig.geometry);
+        let (rank, ranks) = (rig.context.rank, rig.context.ranks);
+        let plan = self.planner.plan(call);
+        // From what every rank knows, so not from the sizes of this rank's buffers.
+        let (read, written) = call.kind.blocks(true, ranks);
+        let bytes = read.max(written) as usize * call.block_bytes();
+        let workers = bytes.div_ceil(CHANNEL_BYTES).clamp(1, geometry.channels as usize);
+        let schedule = plan.schedule_across(call, workers);
+        let channels = workers.min(schedule.rounds) as u32;
+
+        let buffers = [call.input as u64, call.output as u64];
+        let lengths = <[usize; 2]>::from(call.buffer_bytes(rank, ranks)).map(|bytes| bytes as u64);
+        let in_place = buffers[0] < buffers[1] + lengths[1] && buffers[1] < buffers[0] + lengths[0];
+        let lend = |side: usize| match &self.lending {
+            Some(lending) if side == 1 || !in_place || plan.lends_in_place => {
+                lending.at_peers(buffers[side], lengths[side])
+            }
+            _ => Default::default(),
+        };
+        let lent = [lend(0), lend(1)];
+        let mut context = rig.context(target, bytes);
+        context.flags |=
+            if lent.as_flattened().iter().any(|&address| address != 0) { LENDS } else { 0 };
+
+        self.order.before(rig, LANE_COLLECTIVE, target)?;
+        let (program, operands) = self.programs.place(&rig.gpu, plan, call, target)?;
+        let mut arguments = Collective {
+            context,
+            reduction: reduction_of(call),
+            fingerprint: words_of(Fingerprint::of(call, 0, Memory::Device)),
+            buffers,
+            lent: bytemuck::cast(lent),
+            count: schedule.count as u64,
+            program,
+            scratch: self.scratch,
+            board: 0,
+            operands,
+            window: schedule.window as u32,
+            rounds: schedule.rounds as u32,
+            align: schedule.align as u32,
+            unit_bytes: schedule.unit_bytes as u32,
+            partial_bytes: schedule.partial_bytes as u32,
+            lag: schedule.lag as u32,
+            channels,
+            slots: geometry.slots(),
+            slot_bytes: geometry.slot_bytes,
+            scratch_bytes: geometry.scratch_bytes,
+            first_iteration: 0,
+            end_iteration: u32::MAX,
+            unused: 0,
+        };
+        let blocks = channels.min(geometry.blocks);
+        let threads = channels.div_ceil(blocks) * TEAM_THREADS;
+
+        // An iteration of a pipelined plan needs only the peers' previous one. So ranks that take
+        // turns launch one iteration at a time, and their streams sleep in between.
+        if let Some(board) = self.board.filter(|_| plan.pipelined) {
+            let bell = board + (offset_of!(Board, bells) + 4 * rank as usize) as u64;
+            for iteration in 1..arguments.rounds.div_ceil(channels) + arguments.lag {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    rig.kernels.launch(
+                        &Collective { board, end_iteration: iteration, ..arguments },
+                        blocks,
+                        threads,
+                        target,
+                    )
+                }?;
+                target.wait_for_value(&rig.gpu, bell, 1)?;
+                arguments.first_iteration = iteration;
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { rig.kernels.launch(&arguments, blocks, threads, target) }?;
+        self.order.after(LANE_COLLECTIVE, target, 1)
+    }
+}

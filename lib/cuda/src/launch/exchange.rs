@@ -1,0 +1,72 @@
+//! Launching the kernel for small collectives, in which each block goes straight to whoever needs it.
+
+use allfold_plan::{Call, Fingerprint, Kind, Memory};
+use bytemuck::Zeroable;
+
+use super::{Launcher, reduction_of};
+use crate::Result;
+use crate::layout::{BLOCK_TEAMS, Exchange, FOLDS, LANE_COLLECTIVE, Link, TEAM_THREADS, WAYS};
+use crate::status::words_of;
+use crate::stream::Target;
+
+/// Words for one thread block before another is added.
+const BLOCK_WORDS: u32 = 256;
+const WARP: u32 = 32;
+
+impl Launcher {
+    #[inline]
+    pub(super) fn fits_an_exchange(&self, call: &Call) -> bool {
+        let geometry = &self.rig.geometry;
+        let capacity = 8 * (geometry.exchange_blocks * geometry.exchange_words()) as usize;
+        capacity > 0 && call.block_bytes() <= capacity && !call.is_premultiplied()
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`].
+    #[inline]
+    pub(super) unsafe fn launch_exchange(&mut self, call: &Call, target: Target) -> Result<()> {
+        let (rig, geometry) = (&self.rig, &self.rig.geometry);
+        let (rank, ranks, bytes) = (rig.context.rank, rig.context.ranks, call.block_bytes() as u32);
+        let (all, root) = ((1 << ranks) - 1, 1 << call.root());
+        let at_root = if call.root() == rank { all } else { 0 };
+        let (sends, receives) = match call.kind {
+            Kind::Reduce | Kind::Gather => (root, at_root),
+            Kind::Broadcast | Kind::Scatter => (at_root, root),
+            _ => (all, all),
+        };
+        let (read, written) = call.kind.blocks(true, ranks);
+        let mut links = [Link::zeroed(); WAYS as usize];
+        let packets = u64::from(geometry.packets());
+        for (to, link) in links.iter_mut().zip(&self.links) {
+            *to = Link { inbox: link.inbox + packets, outbox: link.outbox + packets };
+        }
+        let mut context = rig.context(target, 0);
+        context.flags |= if call.kind.reduces() && receives != 0 { FOLDS } else { 0 };
+
+        let words = bytes.div_ceil(8);
+        let blocks = words.div_ceil(BLOCK_WORDS).clamp(1, geometry.exchange_blocks);
+        let block_words = words.div_ceil(blocks).next_multiple_of(WARP);
+        let arguments = Exchange {
+            context,
+            reduction: reduction_of(call),
+            fingerprint: words_of(Fingerprint::of(call, 0, Memory::Device)),
+            input: call.input as u64,
+            output: call.output as u64,
+            links,
+            bytes,
+            input_stride: if read > 1 { bytes } else { 0 },
+            output_stride: if written > 1 { bytes } else { 0 },
+            sends,
+            receives,
+            ways_log: geometry.ways_log(),
+            block_words,
+            buffer_bytes: geometry.exchange_buffer_bytes(),
+        };
+        // One more warp, where there is room, compares the fingerprints while the rest wait for data.
+        let threads = (block_words + WARP).min(BLOCK_TEAMS * TEAM_THREADS);
+        self.order.before(rig, LANE_COLLECTIVE, target)?;
+        // SAFETY: the caller's promise.
+        unsafe { rig.kernels.launch(&arguments, blocks, threads, target) }?;
+        self.order.after(LANE_COLLECTIVE, target, blocks)
+    }
+}

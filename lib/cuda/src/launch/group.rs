@@ -1,0 +1,117 @@
+//! Launching a group of calls, which may span communicators and streams.
+//!
+//! A communicator's collectives go first, in order, then all its sends and receives as one launch.
+//! Where that launch serves several streams, or a stream serves several communicators whose kernels
+//! may wait for each other, the work moves to a side stream that forks from the callers' and joins them.
+
+use std::ptr;
+
+use allfold_plan::Call;
+
+use super::Launcher;
+use crate::stream::{Event, OwnStream, Target};
+use crate::{Engine, Result, Stream};
+
+/// One communicator's part of a group.
+struct Part<'a> {
+    engine: &'a Engine,
+    streams: Vec<Stream>,
+    collectives: Vec<Call>,
+    transfers: Vec<Call>,
+    forks: bool,
+}
+
+fn parts<'a>(calls: &[(&'a Engine, Call, Stream)]) -> Vec<Part<'a>> {
+    let mut parts: Vec<Part> = Vec::new();
+    for &(engine, call, stream) in calls {
+        let index =
+            parts.iter().position(|part| ptr::eq(part.engine, engine)).unwrap_or_else(|| {
+                parts.push(Part {
+                    engine,
+                    streams: Vec::new(),
+                    collectives: Vec::new(),
+                    transfers: Vec::new(),
+                    forks: false,
+                });
+                parts.len() - 1
+            });
+        let part = &mut parts[index];
+        if !part.streams.contains(&stream) {
+            part.streams.push(stream);
+        }
+        if call.kind.is_transfer() { &mut part.transfers } else { &mut part.collectives }
+            .push(call);
+    }
+    for index in 0..parts.len() {
+        let part = &parts[index];
+        let shares = |other: &&Part| {
+            other.engine.gpu().context() == part.engine.gpu().context()
+                && other.streams.contains(&part.streams[0])
+        };
+        parts[index].forks = part.streams.len() > 1 || parts.iter().filter(shares).count() > 1;
+    }
+    parts
+}
+
+/// # Safety
+/// Every call and stream is valid, and the buffers outlive the work on their streams.
+pub(crate) unsafe fn launch_group(calls: &[(&Engine, Call, Stream)]) -> Result<()> {
+    let parts = parts(calls);
+    let forking = || parts.iter().filter(|part| part.forks);
+    // SAFETY: the caller's promise; `with_launcher` makes the context current.
+    unsafe {
+        forking().try_for_each(|part| {
+            part.engine.with_launcher(|launcher| launcher.link(&part.streams, Link::Fork))
+        })?;
+        // In turns, since a driver's queue that fills up blocks until the other ranks' kernels have run.
+        let turns = parts.iter().map(|part| part.collectives.len() + 1).max().unwrap_or(0);
+        for (turn, part) in (0..turns).flat_map(|turn| parts.iter().map(move |part| (turn, part))) {
+            let is_last = turn + 1 == turns && !part.transfers.is_empty();
+            if turn >= part.collectives.len() && !is_last {
+                continue;
+            }
+            part.engine.with_launcher(|launcher| {
+                let target = if part.forks {
+                    launcher.side()?.0.target()
+                } else {
+                    Target::of(&launcher.rig.gpu, part.streams[0])
+                }?;
+                match part.collectives.get(turn) {
+                    Some(call) => launcher.launch(call, target),
+                    None => launcher.launch_transfers(&part.transfers, target),
+                }
+            })?;
+        }
+        forking().try_for_each(|part| {
+            part.engine.with_launcher(|launcher| launcher.link(&part.streams, Link::Join))
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Link {
+    Fork,
+    Join,
+}
+
+impl Launcher {
+    fn side(&mut self) -> Result<&(OwnStream, Event)> {
+        let side = match self.side.take() {
+            Some(side) => side,
+            None => (OwnStream::new(&self.rig.gpu)?, Event::new(&self.rig.gpu)?),
+        };
+        Ok(self.side.insert(side))
+    }
+
+    /// Makes the side stream wait for the callers' streams, or them for it.
+    unsafe fn link(&mut self, streams: &[Stream], link: Link) -> Result<()> {
+        let gpu = self.rig.gpu.clone();
+        let (side, event) = self.side()?;
+        streams.iter().try_for_each(|&stream| {
+            // SAFETY: the caller's promise.
+            let (theirs, ours) = (unsafe { Target::of(&gpu, stream) }?, side.target()?);
+            let (first, second) = if link == Link::Fork { (theirs, ours) } else { (ours, theirs) };
+            event.record(first).and_then(|()| event.hold(second))
+        })
+    }
+}

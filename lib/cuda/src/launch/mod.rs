@@ -1,0 +1,166 @@
+//! Turning calls into launches. A [`Launcher`] is used by one thread at a time.
+
+mod collective;
+mod exchange;
+mod group;
+mod order;
+mod program;
+mod transfer;
+
+use std::sync::Arc;
+
+use allfold_net::Mesh;
+use allfold_plan::{Call, Planner, Scalar, Topology};
+
+pub(crate) use self::group::launch_group;
+use self::order::Order;
+use self::program::Programs;
+use crate::fabric::Fabric;
+use crate::geometry::Geometry;
+use crate::kernels::Kernels;
+use crate::layout::{self, COUNTED, Context, Counters, Link, STREAMING, State};
+use crate::lending::Lending;
+use crate::memory::{DeviceMemory, Pinned};
+use crate::stream::{Event, OwnStream, Target};
+use crate::{Gpu, Result};
+
+/// What every launch of a communicator is made with. It never changes.
+pub(crate) struct Rig {
+    gpu: Gpu,
+    kernels: Arc<Kernels>,
+    geometry: Geometry,
+    context: Context,
+    streaming_bytes: usize,
+    /// For set-up and for asking the device how far it is.
+    service: OwnStream,
+}
+
+impl Rig {
+    /// The context of a launch on `target` whose buffers hold `bytes` in all.
+    fn context(&self, target: Target, bytes: usize) -> Context {
+        let counted = if target.capture.is_none() { COUNTED } else { 0 };
+        let streaming = if bytes >= self.streaming_bytes { STREAMING } else { 0 };
+        Context { flags: counted | streaming, ..self.context }
+    }
+}
+
+pub(crate) struct Launcher {
+    rig: Rig,
+    order: Order,
+    planner: Planner,
+    programs: Programs,
+    links: Vec<Link>,
+    board: Option<u64>,
+    scratch: u64,
+    lending: Option<Arc<Lending>>,
+    /// Made when a group first needs them.
+    side: Option<(OwnStream, Event)>,
+    _private: DeviceMemory,
+}
+
+impl Launcher {
+    pub(crate) fn new(
+        mesh: &Mesh,
+        gpu: &Gpu,
+        kernels: Arc<Kernels>,
+        service: OwnStream,
+        geometry: Geometry,
+        fabric: &Fabric,
+        status: &Pinned,
+    ) -> Result<Self> {
+        let (rank, ranks) = (mesh.rank(), mesh.size());
+        let lanes = layout::lane_index(ranks - 1, layout::LANE_RECEIVE) as usize + 1;
+        let mut end = 0;
+        let mut carve = |bytes: usize| {
+            let start = end;
+            end += bytes.next_multiple_of(256);
+            start as u64
+        };
+        let state = carve(size_of::<State>() + 4 * lanes);
+        let links = carve(size_of_val(&fabric.links[..]));
+        let counters = carve(2 * (ranks * geometry.queues()) as usize * size_of::<Counters>());
+        let programs = carve(Programs::bytes(ranks));
+        let scratch = carve((geometry.channels * geometry.scratch_bytes) as usize);
+        let private = DeviceMemory::new(gpu, end)?;
+        let base = private.address;
+        // SAFETY: the ranges lie in the new allocation, and the table outlives the synchronisation.
+        unsafe {
+            service.zero(base, programs as usize)?;
+            service.target()?.copy(
+                gpu,
+                base + links,
+                fabric.links.as_ptr() as u64,
+                size_of_val(&fabric.links[..]),
+            )?;
+        }
+        service.synchronize()?;
+
+        let context = Context {
+            state: base + state,
+            status: status.address,
+            links: base + links,
+            counters: base + counters,
+            rank,
+            ranks,
+            queues: geometry.queues(),
+            flags: 0,
+        };
+        let topology = Topology::new((0..ranks).map(|rank| mesh.peer(rank).machine));
+        Ok(Self {
+            order: Order::new(gpu, lanes)?,
+            planner: Planner::new(rank, topology, geometry.profile()),
+            programs: Programs::new(gpu, ranks, base + programs)?,
+            links: fabric.links.clone(),
+            board: fabric.board.as_ref().map(|board| board.address),
+            scratch: base + scratch,
+            lending: None,
+            side: None,
+            rig: Rig {
+                gpu: gpu.clone(),
+                kernels,
+                geometry,
+                context,
+                service,
+                streaming_bytes: (crate::geometry::tune("T_STREAM", 16) as usize) << 20,
+            },
+            _private: private,
+        })
+    }
+
+    pub(crate) fn lend_through(&mut self, lending: Arc<Lending>) {
+        self.lending = Some(lending);
+    }
+
+    /// # Safety
+    /// The context is current; the call is valid, and its buffers outlive its work on the stream.
+    #[inline]
+    pub(crate) unsafe fn launch(&mut self, call: &Call, target: Target) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if call.kind.is_transfer() {
+                self.launch_transfers(&[*call], target)
+            } else if self.fits_an_exchange(call) {
+                self.launch_exchange(call, target)
+            } else {
+                self.launch_plan(call, target)
+            }
+        }
+    }
+
+    pub(crate) fn is_idle(&mut self) -> Result<bool> {
+        self.order.is_idle(&self.rig)
+    }
+}
+
+fn reduction_of(call: &Call) -> layout::Reduction {
+    let (scalar, scalar_at) = match call.scalar {
+        Scalar::Value(bytes) => (u64::from_le_bytes(bytes), 0),
+        Scalar::At(address) => (0, if call.is_premultiplied() { address as u64 } else { 0 }),
+    };
+    layout::Reduction {
+        scalar,
+        scalar_at,
+        data_type: call.data_type as u32,
+        operation: call.operator as u32,
+    }
+}

@@ -1,0 +1,318 @@
+//! The constants and structures that the kernels and the host share.
+//!
+//! They are declared once, here. `kernels/layout.cuh` is their rendering in C++, which a test keeps
+//! current. Addresses are `u64`, and no structure has padding.
+
+use bytemuck::{Pod, Zeroable};
+
+macro_rules! shared {
+    (
+        $( $(#[doc = $constant_doc:literal])* const $constant:ident = $value:expr; )*
+        ---
+        $( $(#[doc = $doc:literal])* struct $name:ident {
+            $( $(#[doc = $field_doc:literal])* $field:ident: $type:ident $([$len:expr])?, )*
+        } )*
+    ) => {
+        $( $(#[doc = $constant_doc])* #[allow(dead_code, reason = "some serve the kernels alone")]
+        pub(crate) const $constant: u32 = $value; )*
+        $( $(#[doc = $doc])* #[derive(Clone, Copy, Debug, Pod, Zeroable)] #[repr(C)]
+        pub(crate) struct $name { $( $(#[doc = $field_doc])* pub $field: shared!(@type $type $($len)?), )* } )*
+
+        #[cfg(test)]
+        fn render() -> String {
+            let mut text = String::from("// Generated from src/layout.rs, which explains every name. Do not edit.\n");
+            $( text += &format!("static const u32 {} = {}u;\n", stringify!($constant), $constant); )*
+            $(
+                text += concat!("struct ", stringify!($name), " {\n");
+                $(
+                    text += concat!("  ", stringify!($type), " ", stringify!($field));
+                    $( text += &format!("[{}]", $len); )?
+                    text += ";\n";
+                )*
+                text += &format!("}};\nstatic_assert(sizeof({0}) == {1}, \"{0}\");\n", stringify!($name), size_of::<$name>());
+            )*
+            text
+        }
+    };
+    (@type $type:ident) => { $type };
+    (@type $type:ident $len:expr) => { [$type; $len as usize] };
+}
+
+shared! {
+    /// Threads that work on one channel, and so the most operands of a batch.
+    const TEAM_THREADS = 256;
+    /// Teams in a full block.
+    const BLOCK_TEAMS = 4;
+    /// The most ranks that exchange packets or lend buffers, and the most sources of a vector fold.
+    const WAYS = 8;
+    /// The most blocks of the exchange kernel.
+    const EXCHANGE_BLOCKS = 32;
+    /// The most sends and receives in one launch.
+    const TRANSFERS = 64;
+    /// Collectives remembered in [`Status::history`].
+    const HISTORY = 256;
+
+    /// A mailbox starts with a word that its writer sets before it spoils a buffer that it has lent.
+    const MAILBOX_REVOKED = 0;
+    /// Then come the queues' controls: two headers, and a count of the messages that the writer has consumed.
+    const MAILBOX_QUEUES = 256;
+    const QUEUE_BYTES = 256;
+    const QUEUE_CREDIT = 128;
+    /// Eight pairs of a word and the message's number: the fingerprint, a lent address, the length.
+    const HEADER_BYTES = 64;
+
+    /// Set in the second word of a fingerprint that is published in [`Status`].
+    const PUBLISHED = 1 << 31;
+    /// A peer's lanes, as indices among its waits.
+    const LANE_COLLECTIVE = 0;
+    const LANE_SEND = 1;
+    const LANE_RECEIVE = 2;
+    const LANES = 3;
+
+    /// The launch counts in its lanes' totals of finished work, which a graph's replay must not.
+    const COUNTED = 1;
+    /// The call's buffers would only push the mailboxes out of the cache.
+    const STREAMING = 2;
+    /// The exchange kernel folds what it receives.
+    const FOLDS = 4;
+    /// Some of [`Collective::lent`] is set.
+    const LENDS = 8;
+
+    const PLACE_INPUT = 0;
+    const PLACE_OUTPUT = 1;
+    const PLACE_SCRATCH = 2;
+    const PLACE_PEER = 3;
+
+    const ACTION_COPY = 0;
+    /// Up to [`WAYS`] sources of one level, and results of the same width.
+    const ACTION_FOLD_VECTORS = 1;
+    const ACTION_FOLD_ELEMENTS = 2;
+
+    ---
+
+    /// What every kernel needs to know of its communicator.
+    struct Context {
+        /// A [`State`], followed by each lane's total of finished work.
+        state: u64,
+        /// A [`Status`], followed by the fingerprint that each lane of each peer is waited for with.
+        status: u64,
+        /// A [`Link`] per rank.
+        links: u64,
+        /// [`Counters`] per rank, queue and direction.
+        counters: u64,
+        rank: u32,
+        ranks: u32,
+        /// Queues in a mailbox.
+        queues: u32,
+        flags: u32,
+    }
+
+    /// The two mailboxes between this rank and a peer.
+    struct Link {
+        /// Written by the peer.
+        inbox: u64,
+        /// Read by the peer.
+        outbox: u64,
+    }
+
+    /// What has gone through one end of a queue.
+    struct Counters {
+        messages: u32,
+        /// Sends or receives; unused on collective queues.
+        calls: u32,
+    }
+
+    /// What kernels hand on to the next, in device memory so that a graph can be replayed.
+    struct State {
+        /// A kernel has given up. Later ones only spoil their output.
+        failed: u32,
+        /// Claimed by the one thread that reports a mismatch.
+        reported: u32,
+        /// Collectives finished.
+        calls: u32,
+        /// Blocks of the running collective that have finished.
+        blocks_done: u32,
+        /// Times that this rank has arrived at the board.
+        arrivals: u32,
+        /// Exchanges that each block has finished.
+        exchanges: u32[EXCHANGE_BLOCKS],
+    }
+
+    /// What kernels and the host tell each other, in mapped host memory.
+    struct Status {
+        /// From the host: give up every wait.
+        stop: u32,
+        /// From the host: a kernel that has given up may end.
+        release: u32,
+        /// One more than the rank whose call differs from ours, once both are written below.
+        culprit: u32,
+        unused: u32,
+        ours: u32[4],
+        theirs: u32[4],
+        /// The call whose stream is waiting at the board.
+        paused: u32[4],
+        /// Fingerprints by call number.
+        history: u32[4 * HISTORY],
+    }
+
+    /// Where ranks that take turns on one GPU meet, in host memory that they share.
+    struct Board {
+        arrivals: u32[64],
+        /// A rank's stream waits for its bell to be 1.
+        bells: u32[64],
+    }
+
+    /// How elements are combined.
+    struct Reduction {
+        /// The multiplier's bytes, unless `scalar_at` is its address.
+        scalar: u64,
+        scalar_at: u64,
+        data_type: u32,
+        operation: u32,
+    }
+
+    /// One source or destination of a step. A step's operands are adjacent, sources first.
+    struct Operand {
+        /// The block, or the peer.
+        index: u32,
+        from: u32,
+        to: u32,
+        /// By how many iterations its round lags.
+        lag: u32,
+        /// The block of the buffer that `lends` names.
+        lent_block: u32,
+        /// Operands in its batch.
+        batch: u16,
+        sources: u8,
+        destinations: u8,
+        place: u8,
+        track: u8,
+        writes: u8,
+        partial: u8,
+        level: u8,
+        action: u8,
+        /// Whether a fold's result is divided and rounded.
+        finishes: u8,
+        /// For a message: one more than the place that holds the same bytes, or 0.
+        lends: u8,
+    }
+
+    /// The arguments of the kernel that runs plans.
+    struct Collective {
+        context: Context,
+        reduction: Reduction,
+        fingerprint: u32[4],
+        /// Input, then output.
+        buffers: u64[2],
+        /// The same as each peer sees them, or 0 where they must be copied.
+        lent: u64[2 * WAYS],
+        count: u64,
+        program: u64,
+        scratch: u64,
+        /// The [`Board`] to arrive at when this launch ends, or 0 if it is the call's last.
+        board: u64,
+        operands: u32,
+        window: u32,
+        rounds: u32,
+        align: u32,
+        unit_bytes: u32,
+        partial_bytes: u32,
+        lag: u32,
+        channels: u32,
+        /// Where the slots start in a mailbox.
+        slots: u32,
+        slot_bytes: u32,
+        /// Per channel.
+        scratch_bytes: u32,
+        first_iteration: u32,
+        end_iteration: u32,
+        unused: u32,
+    }
+
+    /// The arguments of the kernel for small collectives.
+    struct Exchange {
+        context: Context,
+        reduction: Reduction,
+        fingerprint: u32[4],
+        input: u64,
+        output: u64,
+        /// Where each peer's packets arrive, and where ours go.
+        links: Link[WAYS],
+        /// Bytes in a block of the buffers.
+        bytes: u32,
+        /// How far apart the peers' blocks lie: `bytes`, or 0 where there is one block.
+        input_stride: u32,
+        output_stride: u32,
+        /// Masks of the ranks that get our input, and of those whose input we get; this one may be both.
+        sends: u32,
+        receives: u32,
+        /// The base-2 logarithm of the ranks, rounded up, and at least 1.
+        ways_log: u32,
+        /// Eight-byte words that one thread block moves per peer.
+        block_words: u32,
+        /// Bytes of packets that one thread block has room for, in each of its two buffers.
+        buffer_bytes: u32,
+    }
+
+    /// One send or receive.
+    struct Transfer {
+        buffer: u64,
+        bytes: u64,
+        /// Bytes in each message but the last.
+        window: u32,
+        /// Messages are dealt to this many channels.
+        channels: u32,
+    }
+
+    /// The transfers of a launch that share a peer and a direction, and so run in order.
+    struct Route {
+        peer: u32,
+        /// Each channel of each route is one item of work; this is the route's first.
+        first_item: u16,
+        first_transfer: u8,
+        /// Twice the number of its transfers, plus 1 if they are sends.
+        shape: u8,
+    }
+
+    /// The arguments of the kernel for sends and receives.
+    struct Transfers {
+        context: Context,
+        /// The part of a fingerprint's second word that says "a transfer on the GPU".
+        kind: u32,
+        items: u32,
+        first_queue: u32,
+        slots: u32,
+        slot_bytes: u32,
+        route_count: u32,
+        routes: Route[TRANSFERS],
+        transfers: Transfer[TRANSFERS],
+    }
+
+    /// The arguments of the kernel that holds a stream until a lane has finished earlier work.
+    struct Gate {
+        context: Context,
+        lane: u32,
+        total: u32,
+    }
+}
+
+/// The index of a lane's total of finished work. Collectives have one lane, whatever the peer.
+pub(crate) const fn lane_index(peer: u32, lane: u32) -> u32 {
+    if lane == LANE_COLLECTIVE { 0 } else { 2 * peer + lane }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_kernels_see_the_same_layout() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/layout.cuh");
+        if std::env::var_os("ALLFOLD_TEST_REWRITE").is_some() {
+            std::fs::write(path, super::render()).unwrap();
+        }
+        let current = std::fs::read_to_string(path).unwrap() == super::render();
+        assert!(
+            current,
+            "rerun this test with ALLFOLD_TEST_REWRITE=1, then run `cargo xtask kernels`"
+        );
+    }
+}

@@ -1,0 +1,162 @@
+//! Memory that kernels reach, in four kinds that each give themselves back when dropped.
+//!
+//! Giving memory back can wait for every running kernel, so it happens on the engine's own thread.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use allfold_net::SharedMemory;
+use cudarc::driver::sys::{
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTREGISTER_DEVICEMAP, CUipcMem_flags, CUipcMemHandle,
+};
+
+use crate::driver::output;
+use crate::{Gpu, Result};
+
+/// What another process needs to map an allocation.
+pub(crate) type Handle = [u8; 64];
+
+/// An allocation on the GPU.
+pub(crate) struct DeviceMemory {
+    pub gpu: Gpu,
+    pub address: u64,
+}
+
+impl DeviceMemory {
+    pub(crate) fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        Ok(Self { gpu: gpu.clone(), address: gpu.allocate(bytes)?.as_ptr() as u64 })
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and the driver waits for the kernels that use it.
+        let _ = NonNull::new(self.address as *mut u8).map(|start| unsafe { self.gpu.free(start) });
+    }
+}
+
+/// The handle of the allocation that starts at `address`.
+pub(crate) fn export(gpu: &Gpu, address: u64) -> Result<Handle> {
+    let _inside = gpu.enter()?;
+    // SAFETY: the pointer is to a local.
+    let handle = output(CUipcMemHandle { reserved: [0; 64] }, |handle| unsafe {
+        gpu.driver.export(handle, address)
+    })?;
+    Ok(bytemuck::cast(handle.reserved))
+}
+
+/// Another process's allocation, mapped here.
+pub(crate) struct Import {
+    gpu: Gpu,
+    pub address: u64,
+}
+
+impl Import {
+    pub(crate) fn new(gpu: &Gpu, handle: Handle) -> Result<Self> {
+        let _inside = gpu.enter()?;
+        let handle = CUipcMemHandle { reserved: bytemuck::cast(handle) };
+        let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        // SAFETY: the pointer is to a local, and the driver checks the handle.
+        let address = output(0, |address| unsafe { gpu.driver.import(address, handle, flags) })?;
+        Ok(Self { gpu: gpu.clone(), address })
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours.
+        let _ = self
+            .gpu
+            .enter()
+            .and_then(|_inside| unsafe { self.gpu.driver.close_import(self.address) });
+    }
+}
+
+/// Host memory, zeroed at first, that the GPU reads and writes too.
+pub(crate) struct Pinned {
+    gpu: Gpu,
+    host: *mut u8,
+    len: usize,
+    /// Where kernels find it.
+    pub address: u64,
+    /// The segment that this is a part of, unless the driver allocated it.
+    shared: Option<Arc<SharedMemory>>,
+}
+
+// SAFETY: it owns plain memory, and hands out only atomics and raw pointers.
+unsafe impl Send for Pinned {}
+// SAFETY: as above.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    pub(crate) fn new(gpu: &Gpu, len: usize) -> Result<Self> {
+        let _inside = gpu.enter()?;
+        // SAFETY: the pointer is to a local, and the allocation is `len` bytes long.
+        let host = unsafe {
+            let host = output(ptr::null_mut(), |host| {
+                gpu.driver.allocate_pinned(host, len, CU_MEMHOSTALLOC_DEVICEMAP)
+            })?;
+            host.write_bytes(0, len);
+            host
+        };
+        Self { gpu: gpu.clone(), host, len, address: 0, shared: None }.mapped()
+    }
+
+    /// Pins whole pages of a segment that other processes map too.
+    pub(crate) fn of_shared(
+        gpu: &Gpu,
+        shared: &Arc<SharedMemory>,
+        offset: usize,
+        len: usize,
+    ) -> Result<Self> {
+        if offset + len > shared.len() {
+            return Err(
+                allfold_net::Error::Invalid("a peer's shared memory is too short".into()).into()
+            );
+        }
+        let _inside = gpu.enter()?;
+        let host = shared.as_ptr().wrapping_add(offset);
+        // SAFETY: the range lies in the mapping, which is kept.
+        unsafe { gpu.driver.pin(host, len, CU_MEMHOSTREGISTER_DEVICEMAP) }?;
+        Self { gpu: gpu.clone(), host, len, address: 0, shared: Some(Arc::clone(shared)) }.mapped()
+    }
+
+    fn mapped(mut self) -> Result<Self> {
+        // SAFETY: the pointer is to a local, and the memory is pinned.
+        self.address =
+            output(0, |address| unsafe { self.gpu.driver.pinned_address(address, self.host, 0) })?;
+        Ok(self)
+    }
+
+    /// The start of `len` bytes at `offset`.
+    pub(crate) fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset + len <= self.len);
+        self.host.wrapping_add(offset)
+    }
+
+    /// The `count` words at `offset`.
+    pub(crate) fn words(&self, offset: usize, count: usize) -> &[AtomicU32] {
+        assert!(offset.is_multiple_of(4));
+        // SAFETY: in bounds and aligned, and these words are only ever accessed whole.
+        unsafe { std::slice::from_raw_parts(self.bytes(offset, 4 * count).cast(), count) }
+    }
+
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU32 {
+        &self.words(offset, 1)[0]
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let driver = self.gpu.driver;
+        // SAFETY: the memory was allocated or pinned by this value.
+        let _ = self.gpu.enter().and_then(|_inside| unsafe {
+            if self.shared.is_some() {
+                driver.unpin(self.host)
+            } else {
+                driver.free_pinned(self.host)
+            }
+        });
+    }
+}

@@ -1,0 +1,154 @@
+//! The host's side of the page through which kernels report and are told to stop.
+//!
+//! Nothing here calls the driver or takes a lock, so it works while launches are blocked.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+
+use allfold_plan::{Fingerprint, Kind};
+
+use crate::layout::{Board, HISTORY, LANES, PUBLISHED, Status};
+use crate::memory::Pinned;
+use crate::{Gpu, Result};
+
+const RECORD_BYTES: usize = size_of::<Fingerprint>();
+
+/// What the kernels of one rank are stuck on.
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    /// Waits that have lasted a millisecond or so. One may have just ended.
+    pub waiting: Vec<Wait>,
+    /// The first message from another call that a kernel met. That kernel waits to be stopped.
+    pub mismatch: Option<Mismatch>,
+}
+
+/// A call that waits for a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wait {
+    /// The call.
+    pub fingerprint: Fingerprint,
+    /// The rank that it waits for.
+    pub peer: u32,
+}
+
+/// Two calls that should have been the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mismatch {
+    /// The other rank.
+    pub peer: u32,
+    /// This rank's call.
+    pub ours: Fingerprint,
+    /// The other rank's.
+    pub theirs: Fingerprint,
+}
+
+pub(crate) fn words_of(Fingerprint([first, second]): Fingerprint) -> [u32; 4] {
+    [first as u32, (first >> 32) as u32, second as u32, (second >> 32) as u32]
+}
+
+pub(crate) fn fingerprint_of(words: [u32; 4]) -> Fingerprint {
+    Fingerprint([0, 2].map(|low| u64::from(words[low]) | u64::from(words[low + 1]) << 32))
+}
+
+pub(crate) struct StatusPage {
+    pub page: Pinned,
+    board: Option<Arc<Pinned>>,
+    rank: u32,
+    ranks: u32,
+}
+
+impl StatusPage {
+    pub(crate) fn new(
+        gpu: &Gpu,
+        rank: u32,
+        ranks: u32,
+        board: Option<Arc<Pinned>>,
+    ) -> Result<Self> {
+        let page = Pinned::new(gpu, size_of::<Status>() + (ranks * LANES) as usize * RECORD_BYTES)?;
+        Ok(Self { page, board, rank, ranks })
+    }
+
+    pub(crate) fn stop(&self) {
+        // Sequentially consistent, to pair with the fence in the kernel's `arrive`: either it sees
+        // the stop word after clearing its bell, or the bell is rung after that.
+        self.page.word(offset_of!(Status, stop)).store(1, SeqCst);
+        if let Some(board) = &self.board {
+            board.word(offset_of!(Board, bells) + 4 * self.rank as usize).store(1, SeqCst);
+        }
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.page.word(offset_of!(Status, stop)).load(Relaxed) != 0
+    }
+
+    pub(crate) fn release(&self) {
+        self.page.word(offset_of!(Status, release)).store(1, SeqCst);
+    }
+
+    /// A kernel writes a record with one store, but it is read in four, so it is read until it holds still.
+    fn record(&self, offset: usize) -> [u32; 4] {
+        let read = || std::array::from_fn(|index| self.page.word(offset + 4 * index).load(Acquire));
+        let mut words = read();
+        loop {
+            match read() {
+                again if again == words => return words,
+                again => words = again,
+            }
+        }
+    }
+
+    fn published(&self, offset: usize) -> Option<Fingerprint> {
+        let [a, b, c, d] = self.record(offset);
+        (b & PUBLISHED != 0).then(|| fingerprint_of([a, b & !PUBLISHED, c, d]))
+    }
+
+    fn waits(&self) -> Vec<Wait> {
+        let spinning = (0..self.ranks * LANES).filter_map(|index| {
+            let fingerprint =
+                self.published(size_of::<Status>() + index as usize * RECORD_BYTES)?;
+            Some(Wait { fingerprint, peer: index / LANES })
+        });
+        let mut waits: Vec<_> = spinning.collect();
+        if let Some(board) = &self.board {
+            // Read first, so that the call is at least as recent as the arrival.
+            let arrivals: Vec<_> = board
+                .words(offset_of!(Board, arrivals), self.ranks as usize)
+                .iter()
+                .map(|word| word.load(Acquire))
+                .collect();
+            let behind = (0..self.ranks).filter(|&peer| {
+                (arrivals[peer as usize].wrapping_sub(arrivals[self.rank as usize]) as i32) < 0
+            });
+            if let Some(fingerprint) = self.published(offset_of!(Status, paused)) {
+                waits.extend(behind.map(|peer| Wait { fingerprint, peer }));
+            }
+        }
+        waits
+    }
+
+    pub(crate) fn observe(&self) -> Observation {
+        // Pairs with the fence in the kernel's `report_mismatch`.
+        let culprit = self.page.word(offset_of!(Status, culprit)).load(Acquire).checked_sub(1);
+        let call = |offset| fingerprint_of(self.record(offset));
+        let mismatch = culprit.map(|peer| Mismatch {
+            peer,
+            ours: call(offset_of!(Status, ours)),
+            theirs: call(offset_of!(Status, theirs)),
+        });
+        Observation { waiting: self.waits(), mismatch }
+    }
+
+    /// The collectives that kernels have told of. An exchange tells only if it has to wait: one that
+    /// ends has been compared with every rank's.
+    pub(crate) fn collectives(&self) -> impl Iterator<Item = Fingerprint> {
+        let history = (0..HISTORY as usize)
+            .filter_map(|index| self.published(offset_of!(Status, history) + index * RECORD_BYTES));
+        history.chain(
+            self.waits()
+                .into_iter()
+                .map(|wait| wait.fingerprint)
+                .filter(|call| call.kind() != Some(Kind::Send)),
+        )
+    }
+}

@@ -1,0 +1,343 @@
+//! The simulated ranks and their links.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::ptr;
+use std::rc::{Rc, Weak};
+
+use allfold_fold::{DataType, Form, Operator, Output};
+
+use super::symbol::{self, Symbol};
+use crate::{
+    Action, Call, Extent, Kind, Place, Plan, Request, Scalar, Schedule, Step, Topology, Track,
+};
+
+/// Which executor's links to model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Links {
+    /// Four messages per peer, with mapped payloads in one ring per sender. Steps wait one by one.
+    Host,
+    /// Two messages per peer and track. Steps wait in [batches](Plan::batches).
+    Device,
+}
+
+/// The circumstances of one simulated call.
+#[derive(Clone, Copy, Debug)]
+pub struct Trial {
+    /// The links.
+    pub links: Links,
+    /// Elements in a block.
+    pub count: usize,
+    /// Whether input and output overlap as NCCL defines.
+    pub in_place: bool,
+    /// Whether buffers are sent by reference wherever the plan allows, and read only on receipt.
+    pub lends: bool,
+    /// Whether the last rank runs first, which exposes other races than the first does.
+    pub reversed: bool,
+}
+
+/// What is wrong with a set of plans.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the fields are ranks and positions, as their names say")]
+pub enum Flaw {
+    /// These ranks wait for each other.
+    Deadlock { ranks: Vec<u32> },
+    /// An output is not what the collective's definition gives.
+    WrongResult { rank: u32, position: usize },
+    /// A message is larger than a slot, of another size than its reader expects, or never read.
+    BadMessage { from: u32, to: u32 },
+    /// A step reaches past the scratch that the limits allow.
+    ScratchOverrun { rank: u32 },
+    /// A pipelined plan reads a message in another iteration than the one after its sending.
+    OutOfStep { from: u32, to: u32 },
+}
+
+struct Message {
+    payload: Rc<Vec<Symbol>>,
+    /// Where to read instead, in the sender's memory.
+    lent: Option<Range<usize>>,
+    bytes: usize,
+    iteration: usize,
+}
+
+struct Rank<'a> {
+    plan: &'a Plan,
+    batches: Vec<Range<usize>>,
+    /// Batches taken so far, over all iterations.
+    taken: usize,
+    /// Input and output, then scratch.
+    memory: Vec<Symbol>,
+    input: Range<usize>,
+    output: Range<usize>,
+    scratch: usize,
+    /// Mapped payloads, oldest first. One is reclaimed only after all older ones.
+    ring: VecDeque<(Weak<Vec<Symbol>>, usize)>,
+}
+
+struct Machine<'a> {
+    request: Request,
+    topology: &'a Topology,
+    trial: Trial,
+    schedule: Schedule,
+    ranks: Vec<Rank<'a>>,
+    queues: HashMap<(u32, u32, Track), VecDeque<Message>>,
+}
+
+/// Runs one call on `plans`, one per rank, and checks every rank's output.
+pub fn prove(
+    plans: &[Plan],
+    request: Request,
+    topology: &Topology,
+    trial: Trial,
+) -> Result<(), Flaw> {
+    let call = Call {
+        kind: request.kind,
+        input: ptr::null(),
+        output: ptr::null_mut(),
+        count: if request.kind == Kind::Barrier { 0 } else { trial.count },
+        data_type: if request.kind.reduces() { DataType::Bfloat16 } else { DataType::Uint8 },
+        operator: Operator::Sum,
+        scalar: Scalar::UNUSED,
+        rank: request.root,
+    };
+    let schedule = plans[0].schedule(&call);
+    let ranks = (0..)
+        .zip(plans)
+        .map(|(rank, plan)| Rank::new(rank, plan, &call, topology.ranks(), trial))
+        .collect();
+    let mut machine = Machine { request, topology, trial, schedule, ranks, queues: HashMap::new() };
+    machine.run()?;
+    if let Some((&(from, to, _), _)) = machine.queues.iter().find(|(_, queue)| !queue.is_empty()) {
+        return Err(Flaw::BadMessage { from, to });
+    }
+    let mut expected = Vec::new();
+    for (rank, state) in (0..).zip(&machine.ranks).filter(|(_, state)| !state.output.is_empty()) {
+        if expected.is_empty()
+            || !matches!(request.kind, Kind::AllReduce | Kind::Broadcast | Kind::AllGather)
+        {
+            let at =
+                |position| symbol::expected(request, rank, topology.ranks(), call.count, position);
+            expected = (0..state.output.len()).map(at).collect();
+        }
+        if let Some(position) =
+            expected.iter().zip(&state.memory[state.output.clone()]).position(|(a, b)| a != b)
+        {
+            return Err(Flaw::WrongResult { rank, position });
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Rank<'a> {
+    fn new(rank: u32, plan: &'a Plan, call: &Call, ranks: u32, trial: Trial) -> Self {
+        let (read, written) = call.kind.blocks(call.rank == rank, ranks);
+        let (read, written) = (read as usize * call.count, written as usize * call.count);
+        let own = rank as usize * call.count;
+        let (input, output) = match trial.in_place && read.min(written) > 0 {
+            true => (if read < written { own } else { 0 }, if written < read { own } else { 0 }),
+            false => (0, read),
+        };
+        let scratch = (input + read).max(output + written);
+        let scratch_units = if plan.uses_scratch {
+            plan.limits.scratch_bytes / call.data_type.partial_size()
+        } else {
+            0
+        };
+        let mut memory = vec![0; scratch + scratch_units];
+        for (position, unit) in memory[input..input + read].iter_mut().enumerate() {
+            *unit = symbol::input(rank, position);
+        }
+        let batches = plan.batches(if trial.links == Links::Device { usize::MAX } else { 0 });
+        let (input, output) = (input..input + read, output..output + written);
+        Self { plan, batches, taken: 0, memory, input, output, scratch, ring: VecDeque::new() }
+    }
+}
+
+impl Machine<'_> {
+    fn run(&mut self) -> Result<(), Flaw> {
+        let mut running: Vec<u32> = (0..self.topology.ranks()).collect();
+        if self.trial.reversed {
+            running.reverse();
+        }
+        while !running.is_empty() {
+            let mut progressed = false;
+            for &rank in &running {
+                while self.advance(rank)? {
+                    progressed = true;
+                }
+            }
+            running.retain(|&rank| !self.is_done(rank));
+            if !progressed && !running.is_empty() {
+                return Err(Flaw::Deadlock { ranks: running });
+            }
+        }
+        Ok(())
+    }
+
+    fn is_done(&self, rank: u32) -> bool {
+        let state = &self.ranks[rank as usize];
+        state.taken == state.batches.len() * self.schedule.iterations()
+    }
+
+    /// Takes the rank's next batch, if it can.
+    fn advance(&mut self, rank: u32) -> Result<bool, Flaw> {
+        if self.is_done(rank) {
+            return Ok(false);
+        }
+        let state = &self.ranks[rank as usize];
+        let (iteration, batch) =
+            (state.taken / state.batches.len(), state.taken % state.batches.len());
+        let (steps, schedule) = (&state.plan.steps[state.batches[batch].clone()], self.schedule);
+        let active = || {
+            steps.iter().filter_map(move |step| {
+                Some((step, schedule.extent(step.span, schedule.round_of(step, iteration)?)))
+            })
+        };
+        if !active().all(|(step, extent)| self.is_ready(rank, step, extent)) {
+            return Ok(false);
+        }
+        // Backwards, since a batch promises that order does not matter.
+        for (step, extent) in active().rev() {
+            let result = self.compute(rank, step, extent, iteration)?;
+            self.write(rank, step, extent, iteration, result)?;
+        }
+        self.ranks[rank as usize].taken += 1;
+        Ok(true)
+    }
+
+    fn queue(&mut self, from: u32, to: u32, track: Track) -> &mut VecDeque<Message> {
+        let track = if self.trial.links == Links::Host { Track::Up } else { track };
+        self.queues.entry((from, to, track)).or_default()
+    }
+
+    fn uses_ring(&self, rank: u32, step: &Step) -> bool {
+        let mut peers = step.destinations.iter().filter_map(|place| place.peer());
+        self.trial.links == Links::Host && peers.any(|peer| self.topology.is_mapped(rank, peer))
+    }
+
+    fn is_ready(&mut self, rank: u32, step: &Step, extent: Extent) -> bool {
+        if self.uses_ring(rank, step) {
+            let state = &mut self.ranks[rank as usize];
+            while state.ring.front().is_some_and(|(payload, _)| payload.strong_count() == 0) {
+                state.ring.pop_front();
+            }
+            let in_flight: usize = state.ring.iter().map(|(_, bytes)| bytes).sum();
+            if in_flight + extent.len * self.schedule.bytes_of(step.result_form())
+                > 2 * state.plan.limits.round_bytes
+            {
+                return false;
+            }
+        }
+        let slots = if self.trial.links == Links::Host { 4 } else { 2 };
+        step.places().all(|(place, written)| match place {
+            Place::Peer(peer, track) if written => self.queue(rank, peer, track).len() < slots,
+            Place::Peer(peer, track) => !self.queue(peer, rank, track).is_empty(),
+            _ => true,
+        })
+    }
+
+    /// Where a local place lies in the rank's memory.
+    fn locate(&self, rank: u32, place: Place, extent: Extent) -> Result<Range<usize>, Flaw> {
+        let state = &self.ranks[rank as usize];
+        let within = |block| self.schedule.offset(block, extent) / self.schedule.unit_bytes;
+        let start = match place {
+            Place::Input(block) => state.input.start + within(block),
+            Place::Output(block) => state.output.start + within(block),
+            _ => state.scratch + extent.scratch_start,
+        };
+        if start + extent.len > state.memory.len() {
+            Err(Flaw::ScratchOverrun { rank })
+        } else {
+            Ok(start..start + extent.len)
+        }
+    }
+
+    fn compute(
+        &mut self,
+        rank: u32,
+        step: &Step,
+        extent: Extent,
+        iteration: usize,
+    ) -> Result<Vec<Symbol>, Flaw> {
+        let mut stack: Vec<(u8, Vec<Symbol>)> = Vec::new();
+        let merge = |stack: &mut Vec<(u8, Vec<Symbol>)>| {
+            if let (Some((_, right)), Some((level, left))) = (stack.pop(), stack.last_mut()) {
+                left.iter_mut()
+                    .zip(right)
+                    .for_each(|(left, right)| *left = symbol::combine(*left, right));
+                *level += 1;
+            }
+        };
+        for source in &step.sources {
+            let mut values = match source.place {
+                Place::Peer(from, track) => {
+                    let message =
+                        self.queue(from, rank, track).pop_front().expect("the step was ready");
+                    if message.bytes != extent.len * self.schedule.bytes_of(source.form) {
+                        return Err(Flaw::BadMessage { from, to: rank });
+                    }
+                    if self.schedule.lag > 0 && message.iteration + 1 != iteration {
+                        return Err(Flaw::OutOfStep { from, to: rank });
+                    }
+                    message
+                        .lent
+                        .map_or(&message.payload[..], |range| {
+                            &self.ranks[from as usize].memory[range]
+                        })
+                        .to_vec()
+                }
+                place => {
+                    self.ranks[rank as usize].memory[self.locate(rank, place, extent)?].to_vec()
+                }
+            };
+            if step.action != Action::Copy && source.form == Form::Input {
+                let scalar = self.request.premultiplied.then_some(rank);
+                values.iter_mut().for_each(|value| *value = symbol::widen(*value, scalar));
+            }
+            stack.push((source.level, values));
+            while matches!(&stack[..], [.., (left, _), (right, _)] if left == right) {
+                merge(&mut stack);
+            }
+        }
+        while stack.len() > 1 {
+            merge(&mut stack);
+        }
+        let (_, mut result) = stack.remove(0);
+        if step.action == Action::Fold(Output::Final) {
+            result.iter_mut().for_each(|value| *value = symbol::round(*value));
+        }
+        Ok(result)
+    }
+
+    fn write(
+        &mut self,
+        rank: u32,
+        step: &Step,
+        extent: Extent,
+        iteration: usize,
+        result: Vec<Symbol>,
+    ) -> Result<(), Flaw> {
+        let plan = self.ranks[rank as usize].plan;
+        let (payload, bytes) =
+            (Rc::new(result), extent.len * self.schedule.bytes_of(step.result_form()));
+        let lender = plan.lendable(step, self.trial.in_place).filter(|_| self.trial.lends);
+        let lent = lender.map(|place| self.locate(rank, place, extent)).transpose()?;
+        for &place in &step.destinations {
+            if let Place::Peer(to, track) = place {
+                if bytes > plan.limits.message_bytes {
+                    return Err(Flaw::BadMessage { from: rank, to });
+                }
+                let message =
+                    Message { payload: Rc::clone(&payload), lent: lent.clone(), bytes, iteration };
+                self.queue(rank, to, track).push_back(message);
+            } else {
+                let range = self.locate(rank, place, extent)?;
+                self.ranks[rank as usize].memory[range].copy_from_slice(&payload);
+            }
+        }
+        if self.uses_ring(rank, step) {
+            self.ranks[rank as usize].ring.push_back((Rc::downgrade(&payload), bytes));
+        }
+        Ok(())
+    }
+}

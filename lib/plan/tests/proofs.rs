@@ -1,0 +1,172 @@
+//! The simulator proves every algorithm, and is itself shown to catch broken ones.
+
+use allfold_fold::{DataType, Operator};
+use allfold_plan::simulator::{Flaw, Links, Traffic, Trial, prove};
+use allfold_plan::{
+    Algorithm, Call, Kind, Limits, Place, Plan, Profile, Request, Scalar, Topology,
+};
+
+const TRIAL: Trial =
+    Trial { links: Links::Host, count: 64, in_place: false, lends: false, reversed: false };
+
+/// Limits so tight that a short call takes several rounds and fills every queue.
+fn limits(ranks: u32) -> Limits {
+    let round_bytes = 64 * ranks.next_power_of_two() as usize;
+    Limits { message_bytes: 64, round_bytes, scratch_bytes: 8 * round_bytes, align_bytes: 8 }
+}
+
+fn plans(algorithm: Algorithm, request: Request, topology: &Topology, limits: Limits) -> Vec<Plan> {
+    (0..topology.ranks()).map(|rank| algorithm.plan(request, rank, topology, limits)).collect()
+}
+
+fn placed(ranks: u32, node_of: impl Fn(u32) -> u32) -> Topology {
+    Topology::new((0..ranks).map(node_of))
+}
+
+fn call(kind: Kind, count: usize, data_type: DataType) -> Call {
+    let (input, output) = (std::ptr::null(), std::ptr::null_mut());
+    Call {
+        kind,
+        input,
+        output,
+        count,
+        data_type,
+        operator: Operator::Sum,
+        scalar: Scalar::UNUSED,
+        rank: 0,
+    }
+}
+
+/// Proves every algorithm of every collective, with roots and options that vary with the rank count.
+fn prove_all(node_of: impl Fn(u32, u32) -> u32) {
+    for ranks in 1..=64 {
+        let topology = placed(ranks, |rank| node_of(rank, ranks));
+        for kind in Kind::ALL {
+            for (index, algorithm) in (0..).zip(Algorithm::candidates(kind, &topology, 64)) {
+                let root = if kind.has_root() { (ranks * 5 / 7 + index) % ranks } else { 0 };
+                let request = Request {
+                    kind,
+                    root,
+                    premultiplied: kind.reduces() && (ranks + index) % 3 == 0,
+                };
+                let plans = plans(algorithm, request, &topology, limits(ranks));
+                // Five rounds and a short one, where a round is as long as the limits allow.
+                let window = plans[0].schedule(&call(kind, 1 << 20, DataType::Bfloat16)).window;
+                for (links, flip) in [(Links::Host, false), (Links::Device, true)] {
+                    let count =
+                        if flip && ranks % 4 == 1 { ranks as usize % 7 } else { 5 * window + 3 };
+                    let (in_place, lends) = (flip == (ranks % 2 == 0), flip == (ranks % 4 < 2));
+                    let trial = Trial { links, count, in_place, lends, reversed: flip };
+                    let proof = prove(&plans, request, &topology, trial);
+                    assert_eq!(
+                        proof,
+                        Ok(()),
+                        "{algorithm}, {request:?}, {trial:?}, nodes {:?}",
+                        topology.nodes()
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn one_node() {
+    prove_all(|_, _| 0);
+}
+
+#[test]
+fn a_node_per_rank() {
+    prove_all(|rank, _| rank);
+}
+
+#[test]
+fn consecutive_nodes() {
+    prove_all(|rank, ranks| rank / [4, 6, 8][ranks as usize / 4 % 3]);
+}
+
+#[test]
+fn scattered_and_uneven_nodes() {
+    prove_all(
+        |rank, ranks| if ranks % 2 == 0 { rank % 3 } else { (rank * rank / 11 + rank / 5) % 7 },
+    );
+}
+
+#[test]
+fn a_thousand_ranks() {
+    let limits = Limits { message_bytes: 4096, ..limits(1024) };
+    for topology in [placed(1024, |rank| rank / 8), placed(1000, |rank| rank / 6)] {
+        for (kind, algorithm, count) in [
+            (Kind::AllReduce, Algorithm::Tree { radix: 8 }, 3),
+            (Kind::AllReduce, Algorithm::Split { radix: 8 }, 4099),
+            (Kind::Broadcast, Algorithm::Relay { fan_out: 2, by_node: true }, 5000),
+        ] {
+            let request = Request { kind, root: 0, premultiplied: false };
+            let plans = plans(algorithm, request, &topology, limits);
+            assert_eq!(
+                prove(&plans, request, &topology, Trial { count, in_place: true, ..TRIAL }),
+                Ok(()),
+                "{algorithm}"
+            );
+        }
+    }
+}
+
+#[test]
+fn broken_plans_are_caught() {
+    let request = Request { kind: Kind::AllReduce, root: 0, premultiplied: false };
+    let topology = placed(3, |_| 0);
+    let broken = |trial, damage: fn(&mut Plan)| {
+        let mut plans = plans(Algorithm::Tree { radix: 8 }, request, &topology, limits(3));
+        plans.iter_mut().for_each(damage);
+        prove(&plans, request, &topology, trial).unwrap_err()
+    };
+    assert!(matches!(
+        broken(TRIAL, |plan| plan.steps[1].sources.swap(1, 2)),
+        Flaw::WrongResult { .. }
+    ));
+    assert!(matches!(broken(TRIAL, |plan| drop(plan.steps.remove(0))), Flaw::Deadlock { .. }));
+    assert!(matches!(broken(TRIAL, |plan| plan.steps[0].span.to /= 2), Flaw::BadMessage { .. }));
+    assert!(matches!(
+        broken(TRIAL, |plan| plan.steps[1].destinations[0] = Place::Scratch),
+        Flaw::ScratchOverrun { .. }
+    ));
+    assert!(matches!(broken(TRIAL, |plan| plan.steps[1].stage = 2), Flaw::OutOfStep { .. }));
+    let lending = Trial { in_place: true, lends: true, ..TRIAL };
+    assert!(matches!(broken(lending, |plan| plan.lends_in_place = true), Flaw::WrongResult { .. }));
+}
+
+#[test]
+fn large_calls_cross_the_network_as_little_as_the_order_allows() {
+    let bytes = 256 << 20;
+    for (per_node, data_type, of_a_ring) in
+        [(8, DataType::Float32, 1.0), (8, DataType::Bfloat16, 1.5), (6, DataType::Float32, 1.5)]
+    {
+        let topology = placed(16 * per_node, |rank| rank / per_node);
+        let traffic = Traffic::of(
+            &call(Kind::AllReduce, bytes / data_type.size(), data_type),
+            &topology,
+            Profile::HOST,
+        );
+        assert!(
+            traffic.node_bytes as f64 <= of_a_ring * 2.0 * bytes as f64 * 1.02,
+            "{per_node} {data_type}: {traffic:?}"
+        );
+    }
+    let topology = placed(128, |rank| rank / 8);
+    for kind in [Kind::AllGather, Kind::ReduceScatter] {
+        let traffic =
+            Traffic::of(&call(kind, bytes / 4 / 128, DataType::Float32), &topology, Profile::HOST);
+        assert!(traffic.node_bytes <= bytes as u64, "{kind}: {traffic:?}");
+    }
+}
+
+#[test]
+fn small_calls_take_few_hops_and_connections() {
+    for topology in [placed(256, |rank| rank / 8), placed(257, |rank| rank)] {
+        for kind in [Kind::AllReduce, Kind::Reduce, Kind::Broadcast, Kind::Barrier] {
+            let traffic = Traffic::of(&call(kind, 2, DataType::Float32), &topology, Profile::HOST);
+            assert!(traffic.hops <= 8 && traffic.connections <= 32, "{kind}: {traffic:?}");
+        }
+    }
+}
