@@ -1,9 +1,12 @@
 //! The allfold command. Each subcommand is a module with an `Args` and a `run`.
 
+mod bench;
 mod check;
 mod config;
+mod doctor;
 mod prefix;
 mod run;
+mod settings;
 
 use std::process::ExitCode;
 
@@ -19,16 +22,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Bench(bench::Args),
     Run(run::Args),
     Check(check::Args),
     Config(config::Args),
+    Settings(settings::Args),
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
+        Command::Bench(args) => bench::run(args),
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
         Command::Config(args) => config::run(args),
+        Command::Settings(args) => settings::run(args),
+        Command::Doctor(args) => doctor::run(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("allfold: {error:#}");

@@ -1,4 +1,6 @@
 //! The allfold command, run as its users run it. One module per subcommand.
 
+mod bench;
 mod check;
+mod doctor;
 mod run;
