@@ -98,19 +98,18 @@ extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS* TEAM_THREADS, 1) allfo
   const u32 buffer = (2 * block_index() + exchanges % 2) * args.buffer_bytes;
   const Exchanger exchanger = {args, shape, numbered(args.fingerprint, number), exchanges | 1u << 31, buffer};
 
-  WordFold fold;
-  fold.shape = shape, fold.operation = args.reduction.operation;
+  u64 words[WAYS];
 #pragma unroll
-  for (u32 j = 0; j < WAYS; j++) fold.words[j] = exchanger.within(args.sends, j) ? exchanger.read(j) : 0;
+  for (u32 j = 0; j < WAYS; j++) words[j] = exchanger.within(args.sends, j) ? exchanger.read(j) : 0;
   if (!failed) {
-    exchanger.send(fold.words, peers);
-    failed = !exchanger.receive(fold.words, peers);
+    exchanger.send(words, peers);
+    failed = !exchanger.receive(words, peers);
   }
-  if (folds) fold.run(args.reduction.data_type);
+  if (folds) fold_words(words, shape, args.reduction);
   failed = any_in_block(failed);
 #pragma unroll
   for (u32 j = 0; j < WAYS; j++)
-    if (exchanger.within(folds ? 1 : args.receives, j)) exchanger.write(j, failed ? ~0ull : fold.words[j]);
+    if (exchanger.within(folds ? 1 : args.receives, j)) exchanger.write(j, failed ? ~0ull : words[j]);
   if (exchanges % (1u << 30) >= (1u << 30) - 2 && !failed) exchanger.wipe(peers);
 
   any_in_block(false);

@@ -1,6 +1,8 @@
 // The twelve element types and the operators, with the same bits as the host's (docs/reduction.md).
 //
-// A format says how an element's bits become a Value, and how a Value is divided and rounded back.
+// A format says how an element's bits become a Value, and how a Value is rounded back. The twelve
+// fall into three families, which take the format at run time: the driver compiles this code at a
+// program's start, and twelve copies of every loop would cost it seconds.
 // Floats use explicit .rn instructions, which no compiler may fuse.
 
 enum Operation { SUM, PROD, MAX, MIN, AVG, PREMULSUM };
@@ -22,47 +24,13 @@ INLINE u64 bits_of(double x) { u64 bits; asm("mov.b64 %0, %1;" : "=l"(bits) : "d
 FLOAT_OPERATIONS(float, "f32", "f")
 FLOAT_OPERATIONS(double, "f64", "d")
 
-#define INTEGER_OPERATIONS(Integer, Unsigned)                                                   \
-  INLINE Integer add(Integer a, Integer b) { return Integer(Unsigned(a) + Unsigned(b)); }       \
-  INLINE Integer multiply(Integer a, Integer b) { return Integer(Unsigned(a) * Unsigned(b)); }  \
-  INLINE Integer divide(Integer a, Integer b) { return a / b; }                                 \
-  INLINE Integer larger(Integer a, Integer b) { return a > b ? a : b; }                         \
-  INLINE Integer smaller(Integer a, Integer b) { return a < b ? a : b; }
-INTEGER_OPERATIONS(i32, u32)
-INTEGER_OPERATIONS(u32, u32)
-INTEGER_OPERATIONS(i64, u64)
-INTEGER_OPERATIONS(u64, u64)
-
-template <class Value> INLINE Value combine(u32 operation, Value a, Value b) {
-  switch (operation) {
-    case PROD: return multiply(a, b);
-    case MAX: return larger(a, b);
-    case MIN: return smaller(a, b);
-    default: return add(a, b);
-  }
-}
-
-template <class Element, class Wide> struct Integer {
-  typedef Wide Value;
-  typedef Integer Partial;
-  static const u32 SIZE = sizeof(Element);
-  static INLINE Value widen(u64 bits) { return Element(bits); }
-  static INLINE Value average(Value sum, u32 ranks) { return divide(Value(Element(sum)), Value(ranks)); }
-  static INLINE u64 narrow(Value value) { return u64(value) & ~0ull >> (64 - 8 * SIZE); }
+struct Float32 {
+  static const u32 SIZE = 4;
+  static INLINE float widen(u64 bits) { return from_bits(u32(bits)); }
+  static INLINE u64 narrow(float value) { return value != value ? 0x7FFFFFFF : bits_of(value); }
 };
 
-template <class Float, class Bits> struct Ieee {
-  typedef Float Value;
-  typedef Ieee Partial;
-  static const u32 SIZE = sizeof(Float);
-  static INLINE Value widen(u64 bits) { return from_bits(Bits(bits)); }
-  static INLINE Value average(Value sum, u32 ranks) { return divide(sum, Value(ranks)); }
-  static INLINE u64 narrow(Value value) { return value != value ? ~Bits(0) >> 1 : bits_of(value); }
-};
-typedef Ieee<float, u32> Float32;
-
-// The narrow floats take their Value, Partial and average from Float32.
-struct Float16 : Float32 {
+struct Float16 {
   static const u32 SIZE = 2;
   static INLINE float widen(u64 bits) {
     float value;
@@ -79,7 +47,7 @@ struct Float16 : Float32 {
 // Drops the low bits of a word, rounding to nearest and ties to even.
 INLINE u32 round_off(u32 bits, u32 dropped) { return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped; }
 
-struct Bfloat16 : Float32 {
+struct Bfloat16 {
   static const u32 SIZE = 2;
   static INLINE float widen(u64 bits) { return from_bits(u32(bits) << 16); }
   static INLINE u64 narrow(float value) {
@@ -93,8 +61,7 @@ struct Bfloat16 : Float32 {
   }
 };
 
-template <u32 MANTISSA, u32 BIAS, u32 LARGEST> struct Float8 : Float32 {
-  static const u32 SIZE = 1;
+template <u32 MANTISSA, u32 BIAS, u32 LARGEST> struct Float8 {
   static INLINE float widen(u64 bits) {
     if (MANTISSA == 2) return Float16::widen(bits << 8);
     const u32 magnitude = u32(bits) & 0x7F, sign = (u32(bits) & 0x80) << 24;
@@ -111,21 +78,71 @@ template <u32 MANTISSA, u32 BIAS, u32 LARGEST> struct Float8 : Float32 {
   }
 };
 
-// Runs `visitor.visit<Format>()` for the format with NCCL's code `data_type`.
-template <class Visitor> INLINE void with_format(u32 data_type, Visitor& visitor) {
-  switch (data_type) {
-    case 0: return visitor.template visit<Integer<i8, i32> >();
-    case 1: return visitor.template visit<Integer<u8, u32> >();
-    case 2: return visitor.template visit<Integer<i32, i32> >();
-    case 3: return visitor.template visit<Integer<u32, u32> >();
-    case 4: return visitor.template visit<Integer<i64, i64> >();
-    case 5: return visitor.template visit<Integer<u64, u64> >();
-    case 6: return visitor.template visit<Float16>();
-    case 7: return visitor.template visit<Float32>();
-    case 8: return visitor.template visit<Ieee<double, u64> >();
-    case 9: return visitor.template visit<Bfloat16>();
-    case 10: return visitor.template visit<Float8<3, 7, 0x7E> >();
-    default: return visitor.template visit<Float8<2, 15, 0x7B> >();
-  }
+typedef Float8<3, 7, 0x7E> Float8E4M3;
+typedef Float8<2, 15, 0x7B> Float8E5M2;
+
+// NCCL's codes.
+enum Type { INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, BFLOAT16, FLOAT8E4M3, FLOAT8E5M2 };
+
+template <class Float> INLINE Float combine_floats(u32 operation, Float a, Float b) {
+  return operation == PROD ? multiply(a, b) : operation == MAX ? larger(a, b) : operation == MIN ? smaller(a, b) : add(a, b);
 }
-enum { TYPE_FLOAT16 = 6, TYPE_FLOAT32 = 7, TYPE_BFLOAT16 = 9 };
+
+// Every family has `size()`, `partial()` for the format of its partial results, and the methods below.
+struct Integers {
+  typedef u64 Value;  // Extended to 64 bits as the type's sign says.
+  u32 type;
+
+  INLINE u32 size() const { return type < INT32 ? 1 : type < INT64 ? 4 : 8; }
+  INLINE Integers partial() const { return *this; }
+  INLINE bool is_signed() const { return type % 2 == 0; }
+  INLINE u32 unused_bits() const { return 64 - 8 * size(); }
+  INLINE u64 widen(u64 bits) const { return is_signed() ? u64(i64(bits << unused_bits()) >> unused_bits()) : narrow(bits); }
+  INLINE u64 narrow(u64 value) const { return value << unused_bits() >> unused_bits(); }
+
+  INLINE u64 combine(u32 operation, u64 a, u64 b) const {
+    const bool less = is_signed() ? i64(a) < i64(b) : a < b;
+    return operation == PROD ? a * b : operation == MAX ? (less ? b : a) : operation == MIN ? (less ? a : b) : a + b;
+  }
+
+  INLINE u64 average(u64 sum, u32 ranks) const {
+    const u64 wrapped = widen(sum);
+    const bool negative = is_signed() && i64(wrapped) < 0;
+    const u64 quotient = (negative ? -wrapped : wrapped) / ranks;
+    return negative ? -quotient : quotient;
+  }
+};
+
+struct Floats {
+  typedef float Value;
+  u32 type;
+
+  INLINE u32 size() const { return type == FLOAT32 ? 4 : type < FLOAT8E4M3 ? 2 : 1; }
+  INLINE Floats partial() const { return Floats{FLOAT32}; }
+  INLINE float combine(u32 operation, float a, float b) const { return combine_floats(operation, a, b); }
+  INLINE float average(float sum, u32 ranks) const { return divide(sum, float(ranks)); }
+
+#define BY_FORMAT(call)                                                                   \
+  type == FLOAT32 ? Float32::call : type == BFLOAT16 ? Bfloat16::call : type == FLOAT16 ? Float16::call \
+      : type == FLOAT8E4M3 ? Float8E4M3::call : Float8E5M2::call
+  INLINE float widen(u64 bits) const { return BY_FORMAT(widen(bits)); }
+  INLINE u64 narrow(float value) const { return BY_FORMAT(narrow(value)); }
+};
+
+struct Doubles {
+  typedef double Value;
+
+  INLINE u32 size() const { return 8; }
+  INLINE Doubles partial() const { return *this; }
+  INLINE double combine(u32 operation, double a, double b) const { return combine_floats(operation, a, b); }
+  INLINE double average(double sum, u32 ranks) const { return divide(sum, double(ranks)); }
+  INLINE double widen(u64 bits) const { return from_bits(bits); }
+  INLINE u64 narrow(double value) const { return value != value ? ~0ull >> 1 : bits_of(value); }
+};
+
+// Runs `visitor.visit(format)` for the type with this code.
+template <class Visitor> INLINE void with_format(u32 type, const Visitor& visitor) {
+  if (type < FLOAT16) visitor.visit(Integers{type});
+  else if (type == FLOAT64) visitor.visit(Doubles());
+  else visitor.visit(Floats{type});
+}

@@ -127,40 +127,26 @@ struct ElementFold {
   const Entry* task;
   u64 scalar;
   u32 operation, divisor;
-  u32 skipped_bytes, first, stride;
+  u32 skipped_bytes, first;
 
-  template <class Format> INLINE void visit() const {
-    typedef typename Format::Partial Partial;
-    typedef typename Format::Value Value;
-    const u32 size = task->partial ? u32(Partial::SIZE) : u32(Format::SIZE);
+  template <class Format> INLINE void visit(Format element) const {
+    const Format partial = element.partial(), result = task->finishes ? element : partial;
+    const u32 size = (task->partial ? partial : element).size();
+    const typename Format::Value multiplier = element.widen(scalar);
+    typename Format::Value blocks[24];
 #pragma unroll 1
-    for (u32 i = skipped_bytes / size + first; i < task->bytes / size; i += stride) {
-      Value stack[32];  // By level: the blocks that still wait for their right neighbours.
-      u32 waiting = 0;
+    for (u32 i = skipped_bytes / size + first; i < task->bytes / size; i += TEAM_THREADS) {
+      Tree<Format> tree = {blocks, element, operation, 0};
 #pragma unroll 1
-      for (u32 s = 0; s < task->sources; s++) {
-        const Entry source = task[s];
-        const u32 width = source.partial ? u32(Partial::SIZE) : u32(Format::SIZE);
-        const u64 bits = load_bytes(source.address + u64(i) * width, width);
-        Value value = source.partial ? Partial::widen(bits) : Format::widen(bits);
-        if (!source.partial && operation == PREMULSUM) value = multiply(value, Format::widen(scalar));
-        u32 level = source.level;
-#pragma unroll 1
-        for (; waiting >> level & 1; level++) value = combine(operation, stack[level], value);
-        waiting += 1 << source.level;
-        stack[level] = value;
+      for (const Entry* source = task; source < task + task->sources; source++) {
+        const Format format = source->partial ? partial : element;
+        const typename Format::Value value = format.widen(load_bytes(source->address + i * format.size(), format.size()));
+        tree.push(!source->partial && operation == PREMULSUM ? element.combine(PROD, value, multiplier) : value, source->level);
       }
-      Value result = Value();
-      bool started = false;
+      const u64 bits = result.narrow(tree.result(divisor));
 #pragma unroll 1
-      for (u32 level = 0; waiting >> level; level++)
-        if (waiting >> level & 1) result = started ? combine(operation, stack[level], result) : stack[level], started = true;
-      if (divisor) result = Format::average(result, divisor);
-      const u64 bits = task->finishes ? Format::narrow(result) : Partial::narrow(result);
-      const u32 width = task->finishes ? u32(Format::SIZE) : u32(Partial::SIZE);
-#pragma unroll 1
-      for (u32 d = task->sources; d < u32(task->sources + task->destinations); d++)
-        if (task[d].address) store_bytes(task[d].address + u64(i) * width, width, bits);
+      for (const Entry* to = task + task->sources; to < task + task->sources + task->destinations; to++)
+        if (to->address) store_bytes(to->address + i * result.size(), result.size(), bits);
     }
   }
 };
@@ -190,15 +176,14 @@ INLINE u32 fold_vectors(Warp& warp, const Entry* task, const Reduction& reductio
     // The low halves, then the high ones. Each turn moves the other half down and the result up.
 #pragma unroll 1
     for (u32 half = 0; half < 2; half++) {
-      WordFold fold;
-      fold.shape = shape, fold.operation = reduction.operation;
+      u64 words[WAYS];
 #pragma unroll
-      for (u32 j = 0; j < WAYS; j++) fold.words[j] = join(v[j].x, v[j].y);
-      fold.run(reduction.data_type);
+      for (u32 j = 0; j < WAYS; j++) words[j] = join(v[j].x, v[j].y);
+      fold_words(words, shape, reduction);
 #pragma unroll
       for (u32 j = 0; j < WAYS; j++) v[j].x = v[j].z, v[j].y = v[j].w;
 #pragma unroll
-      for (u32 j = 0; j < WAYS; j += 2) v[j].z = u32(fold.words[j]), v[j].w = u32(fold.words[j] >> 32);
+      for (u32 j = 0; j < WAYS; j += 2) v[j].z = u32(words[j]), v[j].w = u32(words[j] >> 32);
     }
 #pragma unroll 1
     for (u32 d = sources; d < last; d++) {
@@ -220,7 +205,7 @@ INLINE void fold(Warp& warp, const Entry* task, const Reduction& reduction, u32 
   const u32 divisor = task->finishes && reduction.operation == AVG ? ranks : 0;
   const u32 done = task->action == ACTION_FOLD_VECTORS ? fold_vectors(warp, task, reduction, divisor) : 0;
   if (done == task->bytes) return;
-  const ElementFold rest = {task, reduction.scalar, reduction.operation, divisor, done, warp.turn * WARP + warp.lane, TEAM_THREADS};
+  const ElementFold rest = {task, reduction.scalar, reduction.operation, divisor, done, warp.turn * WARP + warp.lane};
   fold_elements(rest, reduction.data_type);
   warp.pass(1);
 }
