@@ -1,0 +1,39 @@
+//! Ending communicators. None of it needs another rank, so it is the same inside a group.
+//!
+//! A forked child that ends an inherited handle gets success and changes nothing: destructors do
+//! that in data loaders' workers.
+
+use crate::{
+    Result,
+    abi::ncclComm_t,
+    boundary::Progress,
+    handle::{self, Held},
+};
+
+pub(crate) fn finalize(comm: ncclComm_t) -> Result<Progress> {
+    own(comm)?.map_or(Ok(Progress::Done), |member| member.finalize())
+}
+
+pub(crate) fn destroy(comm: ncclComm_t) -> Result {
+    let Some(member) = own(comm)? else { return Ok(()) };
+    if let Some(communicator) = member.cancel() {
+        // The handle stays live meanwhile, so that a watchdog can abort work that is stuck. A
+        // failure has been printed already, and is no reason for a destructor to throw.
+        let _ = communicator.wait();
+    }
+    member.retire();
+    Ok(())
+}
+
+pub(crate) fn abort(comm: ncclComm_t) -> Result {
+    let Some(member) = own(comm)? else { return Ok(()) };
+    member.retire();
+    if let Some(communicator) = member.cancel() {
+        communicator.abort();
+    }
+    Ok(())
+}
+
+fn own(comm: ncclComm_t) -> Result<Option<Held>> {
+    if comm.is_null() { Ok(None) } else { handle::find_unless_inherited(comm) }
+}

@@ -1,0 +1,147 @@
+//! Collectives, sends and receives: each becomes one [`Call`], which runs now or joins the group.
+#![allow(clippy::too_many_arguments)]
+
+use std::{
+    ffi::{c_int, c_void},
+    ptr,
+};
+
+use allfold::{
+    Communicator, DataType,
+    raw::{self, Call, Kind, Memory, Operator, Scalar, Stream},
+};
+
+use crate::{
+    Result,
+    abi::*,
+    argument::{self, invalid, natural},
+    group,
+    handle::{self, Held},
+};
+
+/// What a call without an operator, or without a root, passes for it.
+const NO_OP: ncclRedOp_t = 0;
+const NO_RANK: c_int = 0;
+
+/// Defines functions that take the C arguments named on the left, and mean the call on the right.
+macro_rules! calls {
+    ($($name:ident($($argument:ident),*) = $kind:ident($($meaning:expr),*);)*) => {$(
+        #[inline]
+        pub(crate) unsafe fn $name(
+            $($argument: type_of!($argument),)*
+            comm: ncclComm_t,
+            stream: cudaStream_t,
+        ) -> Result {
+            // SAFETY: the caller's contract.
+            unsafe { submit(Kind::$kind, $($meaning,)* comm, stream) }
+        }
+    )*};
+}
+
+macro_rules! type_of {
+    (input) => { *const c_void };
+    (output) => { *mut c_void };
+    (count) => { usize };
+    (element) => { ncclDataType_t };
+    (op) => { ncclRedOp_t };
+    (rank) => { c_int };
+}
+
+calls! {
+    all_reduce(input, output, count, element, op) = AllReduce(input, output, count, element, op, NO_RANK);
+    reduce(input, output, count, element, op, rank) = Reduce(input, output, count, element, op, rank);
+    reduce_scatter(input, output, count, element, op) = ReduceScatter(input, output, count, element, op, NO_RANK);
+    all_gather(input, output, count, element) = AllGather(input, output, count, element, NO_OP, NO_RANK);
+    all_to_all(input, output, count, element) = AllToAll(input, output, count, element, NO_OP, NO_RANK);
+    broadcast(input, output, count, element, rank) = Broadcast(input, output, count, element, NO_OP, rank);
+    broadcast_in_place(output, count, element, rank) = Broadcast(output, output, count, element, NO_OP, rank);
+    gather(input, output, count, element, rank) = Gather(input, output, count, element, NO_OP, rank);
+    scatter(input, output, count, element, rank) = Scatter(input, output, count, element, NO_OP, rank);
+    send(input, count, element, rank) = Send(input, ptr::null_mut(), count, element, NO_OP, rank);
+    receive(output, count, element, rank) = Receive(ptr::null(), output, count, element, NO_OP, rank);
+}
+
+pub(crate) fn barrier(comm: ncclComm_t) -> Result {
+    let call = Call {
+        kind: Kind::Barrier,
+        input: ptr::null(),
+        output: ptr::null_mut(),
+        count: 0,
+        data_type: DataType::Uint8,
+        operator: Operator::Sum,
+        scalar: Scalar::UNUSED,
+        rank: 0,
+    };
+    // SAFETY: a barrier has no buffers.
+    unsafe { dispatch(handle::find(comm)?, call, Memory::Host) }
+}
+
+#[inline]
+unsafe fn submit(
+    kind: Kind,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    data_type: ncclDataType_t,
+    op: ncclRedOp_t,
+    rank: c_int,
+    comm: ncclComm_t,
+    stream: cudaStream_t,
+) -> Result {
+    let member = handle::find(comm)?;
+    let data_type = argument::data_type(data_type)?;
+    let (operator, scalar) = member.operators.get(op, data_type)?;
+    let rank = natural(if kind.is_transfer() { "peer" } else { "root" }, rank)? as u32;
+    let (input, output) = (input.cast(), output.cast());
+    let call = Call { kind, input, output, count, data_type, operator, scalar, rank };
+    let memory = match is_on_gpu(member.communicator()?, &call)? {
+        true => Memory::Device(Stream(stream.cast())),
+        false => Memory::Host,
+    };
+    // SAFETY: the caller's contract.
+    unsafe { dispatch(member, call, memory) }
+}
+
+#[inline]
+unsafe fn dispatch(member: Held, call: Call, memory: Memory) -> Result {
+    // SAFETY: the C caller keeps the buffers until the call, or its group, is complete.
+    unsafe {
+        match group::is_open() {
+            true => group::add_call(member, call, memory),
+            false => raw::run(member.communicator()?, &call, memory),
+        }
+    }
+}
+
+/// Tells from the addresses which this rank uses whether the call belongs on the stream.
+#[inline]
+fn is_on_gpu(communicator: &Communicator, call: &Call) -> Result<bool> {
+    if call.count == 0 {
+        // Every rank must choose alike, and an empty call's pointers say nothing.
+        return Ok(communicator.gpu().is_some());
+    }
+    let is_root = call.rank as usize == communicator.rank();
+    let (read, written) = call.kind.blocks(is_root, communicator.size() as u32);
+    let in_place = read > 0 && call.input == call.output;
+    let scalar = match call.scalar {
+        Scalar::At(address) => ptr::with_exposed_provenance(address),
+        Scalar::Value(_) => ptr::null(),
+    };
+    let used = [
+        ("input", call.input, read > 0),
+        ("output", call.output.cast_const(), written > 0 && !in_place),
+        ("scalar", scalar, true),
+    ];
+    let (mut on_gpu, mut on_host) = (None, None);
+    // A NULL buffer is left for validation to report.
+    for (name, address, _) in used.into_iter().filter(|&(_, at, used)| used && !at.is_null()) {
+        *if raw::is_stream_ordered(address) { &mut on_gpu } else { &mut on_host } = Some(name);
+    }
+    match (on_gpu, on_host) {
+        (Some(on_gpu), Some(on_host)) => Err(invalid(format_args!(
+            "the {on_gpu} is in GPU or pinned memory and the {on_host} in pageable host memory: \
+             one call takes one kind"
+        ))),
+        _ => Ok(on_gpu.is_some()),
+    }
+}

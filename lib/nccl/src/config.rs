@@ -1,0 +1,72 @@
+//! Reads an `ncclConfig_t` of any NCCL release: no more bytes than the caller declares, and only
+//! the fields that its version has.
+
+use std::{ffi::c_int, mem::offset_of};
+
+use allfold::{Builder, Communicator};
+
+use crate::{Result, abi::*, argument::invalid};
+
+/// The fields that allfold acts on.
+#[derive(Clone, Copy)]
+pub(crate) struct Config {
+    pub(crate) blocking: bool,
+    max_blocks: Option<u32>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { blocking: true, max_blocks: None }
+    }
+}
+
+impl Config {
+    /// `None` for NULL.
+    ///
+    /// # Safety
+    /// `config` is NULL, or starts with its own readable size.
+    pub(crate) unsafe fn read(config: *const ncclConfig_t) -> Result<Option<Self>> {
+        if config.is_null() {
+            return Ok(None);
+        }
+        // SAFETY: every release's layout starts with the size.
+        let size = unsafe { config.cast::<usize>().read_unaligned() };
+        let field = |offset: usize| {
+            // SAFETY: within the size that the caller declared.
+            let read = || unsafe { config.byte_add(offset).cast::<c_int>().read_unaligned() };
+            (offset + size_of::<c_int>() <= size).then(read)
+        };
+        if field(offset_of!(ncclConfig_t, magic)) != Some(NCCL_API_MAGIC as c_int) {
+            return Err(invalid(format_args!("the config must start as NCCL_CONFIG_INITIALIZER")));
+        }
+        let version = field(offset_of!(ncclConfig_t, version)).unwrap_or(0);
+        let setting = |offset, since| {
+            field(offset).filter(|&value| version >= since && value != NCCL_CONFIG_UNDEF_INT)
+        };
+
+        let blocking = match setting(offset_of!(ncclConfig_t, blocking), 21400) {
+            None | Some(1) => true,
+            Some(0) => false,
+            Some(other) => {
+                return Err(invalid(format_args!("config.blocking is {other}, not 0 or 1")));
+            }
+        };
+        let max_blocks = match setting(offset_of!(ncclConfig_t, maxCTAs), 21700) {
+            Some(blocks @ ..=0) => {
+                return Err(invalid(format_args!(
+                    "config.maxCTAs is {blocks}, and must be positive"
+                )));
+            }
+            blocks => blocks.map(|blocks| blocks as u32),
+        };
+        Ok(Some(Self { blocking, max_blocks }))
+    }
+
+    pub(crate) fn builder(self) -> Builder {
+        let builder = Communicator::builder().nccl_rules();
+        match self.max_blocks {
+            Some(blocks) => builder.max_blocks(blocks as _),
+            None => builder,
+        }
+    }
+}

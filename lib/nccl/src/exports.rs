@@ -1,0 +1,113 @@
+// Every exported symbol, and the function that serves it. `lib.rs` includes this file under the
+// macros of `boundary`; a test includes it under macros that compare it with the headers.
+
+// Declared in nccl.h or allfold.h.
+nccl_functions! {
+    ncclGetVersion(version: *mut c_int) -> ncclResult_t = version::nccl;
+    ncclGetErrorString(result: ncclResult_t) -> *const c_char = last_error::describe;
+    ncclGetLastError(comm: ncclComm_t) -> *const c_char = last_error::text;
+
+    ncclGetUniqueId(id: *mut ncclUniqueId) -> ncclResult_t = init::unique_id;
+    ncclCommInitRank(comm: *mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int)
+        -> ncclResult_t = init::join;
+    ncclCommInitRankConfig(comm: *mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int,
+        config: *mut ncclConfig_t) -> ncclResult_t = init::join_with_config;
+    ncclCommInitRankScalable(comm: *mut ncclComm_t, size: c_int, rank: c_int, id_count: c_int,
+        ids: *mut ncclUniqueId, config: *mut ncclConfig_t) -> ncclResult_t = init::join_with_ids;
+    ncclCommInitAll(comms: *mut ncclComm_t, size: c_int, devices: *const c_int)
+        -> ncclResult_t = init::all;
+    ncclCommSplit(comm: ncclComm_t, color: c_int, key: c_int, child: *mut ncclComm_t,
+        config: *mut ncclConfig_t) -> ncclResult_t = init::split;
+    ncclCommShrink(comm: ncclComm_t, excluded: *mut c_int, excluded_count: c_int,
+        child: *mut ncclComm_t, config: *mut ncclConfig_t, flags: c_int)
+        -> ncclResult_t = init::shrink;
+
+    ncclCommFinalize(comm: ncclComm_t) -> ncclResult_t = close::finalize;
+    ncclCommDestroy(comm: ncclComm_t) -> ncclResult_t = close::destroy;
+    ncclCommAbort(comm: ncclComm_t) -> ncclResult_t = close::abort;
+
+    ncclCommGetAsyncError(comm: ncclComm_t, state: *mut ncclResult_t)
+        -> ncclResult_t = query::state;
+    ncclCommCount(comm: ncclComm_t, size: *mut c_int) -> ncclResult_t = query::size;
+    ncclCommUserRank(comm: ncclComm_t, rank: *mut c_int) -> ncclResult_t = query::rank;
+    ncclCommCuDevice(comm: ncclComm_t, device: *mut c_int) -> ncclResult_t = query::device;
+
+    ncclMemAlloc(memory: *mut *mut c_void, bytes: usize) -> ncclResult_t = memory::allocate;
+    ncclMemFree(memory: *mut c_void) -> ncclResult_t = memory::free;
+    ncclCommRegister(comm: ncclComm_t, buffer: *mut c_void, bytes: usize, handle: *mut *mut c_void)
+        -> ncclResult_t = memory::register;
+    ncclCommDeregister(comm: ncclComm_t, handle: *mut c_void) -> ncclResult_t = memory::deregister;
+    ncclCommWindowRegister(comm: ncclComm_t, buffer: *mut c_void, bytes: usize,
+        window: *mut ncclWindow_t, flags: c_int) -> ncclResult_t = memory::register_window;
+    ncclCommWindowDeregister(comm: ncclComm_t, window: ncclWindow_t)
+        -> ncclResult_t = memory::deregister_window;
+
+    ncclRedOpCreatePreMulSum(op: *mut ncclRedOp_t, scalar: *mut c_void, data_type: ncclDataType_t,
+        residence: ncclScalarResidence_t, comm: ncclComm_t) -> ncclResult_t = operator::create;
+    ncclRedOpDestroy(op: ncclRedOp_t, comm: ncclComm_t) -> ncclResult_t = operator::destroy;
+
+    ncclAllReduce(input: *const c_void, output: *mut c_void, count: usize,
+        data_type: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t)
+        -> ncclResult_t = collective::all_reduce;
+    ncclReduce(input: *const c_void, output: *mut c_void, count: usize, data_type: ncclDataType_t,
+        op: ncclRedOp_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t)
+        -> ncclResult_t = collective::reduce;
+    ncclReduceScatter(input: *const c_void, output: *mut c_void, count: usize,
+        data_type: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t)
+        -> ncclResult_t = collective::reduce_scatter;
+    ncclAllGather(input: *const c_void, output: *mut c_void, count: usize,
+        data_type: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t)
+        -> ncclResult_t = collective::all_gather;
+    ncclBroadcast(input: *const c_void, output: *mut c_void, count: usize,
+        data_type: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t)
+        -> ncclResult_t = collective::broadcast;
+    ncclBcast(buffer: *mut c_void, count: usize, data_type: ncclDataType_t, root: c_int,
+        comm: ncclComm_t, stream: cudaStream_t) -> ncclResult_t = collective::broadcast_in_place;
+    ncclAlltoAll(input: *const c_void, output: *mut c_void, count: usize,
+        data_type: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t)
+        -> ncclResult_t = collective::all_to_all;
+    ncclGather(input: *const c_void, output: *mut c_void, count: usize, data_type: ncclDataType_t,
+        root: c_int, comm: ncclComm_t, stream: cudaStream_t) -> ncclResult_t = collective::gather;
+    ncclScatter(input: *const c_void, output: *mut c_void, count: usize, data_type: ncclDataType_t,
+        root: c_int, comm: ncclComm_t, stream: cudaStream_t) -> ncclResult_t = collective::scatter;
+    ncclSend(input: *const c_void, count: usize, data_type: ncclDataType_t, peer: c_int,
+        comm: ncclComm_t, stream: cudaStream_t) -> ncclResult_t = collective::send;
+    ncclRecv(output: *mut c_void, count: usize, data_type: ncclDataType_t, peer: c_int,
+        comm: ncclComm_t, stream: cudaStream_t) -> ncclResult_t = collective::receive;
+
+    ncclGroupStart() -> ncclResult_t = group::start;
+    ncclGroupEnd() -> ncclResult_t = group::end;
+    ncclGroupSimulateEnd(info: *mut ncclSimInfo_t) -> ncclResult_t = group::simulate_end;
+}
+
+allfold_functions! {
+    allfoldGetVersion(version: *mut c_int) -> ncclResult_t = version::allfold;
+    allfoldGetVersionString() -> *const c_char = version::marker;
+    allfoldCheckHeaderVersion(version: c_int) -> ncclResult_t = version::check_header;
+    allfoldBarrier(comm: ncclComm_t) -> ncclResult_t = collective::barrier;
+}
+
+// Only programs built with NVIDIA's newer headers know these. They cannot report an error code.
+undeclared_functions! {
+    ncclTeamWorld(comm: ncclComm_t) -> ncclTeam_t = query::world_team;
+    ncclTeamLsa(comm: ncclComm_t) -> ncclTeam_t = query::load_store_team;
+    ncclResetDebugInit() -> () = query::nothing_to_do;
+    ncclParamDumpAll() -> () = query::nothing_to_do;
+}
+
+// Clients bind these at load or look them up, and then work without them.
+refused_functions! {
+    "per-call configuration":
+        ncclAllGatherConfig ncclAllReduceConfig ncclAlltoAllConfig ncclBroadcastConfig
+        ncclReduceConfig ncclReduceScatterConfig;
+    "growing or revoking a communicator": ncclCommGetUniqueId ncclCommGrow ncclCommRevoke;
+    "suspending a communicator": ncclCommMemStats ncclCommResume ncclCommSuspend;
+    "NVIDIA's device API":
+        ncclCommQueryProperties ncclDevCommCreate ncclDevCommDestroy ncclGetLsaDevicePointer
+        ncclGetLsaMultimemDevicePointer ncclGetPeerDevicePointer;
+    "one-sided communication": ncclPutSignal ncclSignal ncclWaitSignal ncclWinGetUserPtr;
+    "NCCL's parameter registry":
+        ncclParamBind ncclParamGet ncclParamGetAllParameterKeys ncclParamGetI16 ncclParamGetI32
+        ncclParamGetI64 ncclParamGetI8 ncclParamGetParameter ncclParamGetStr ncclParamGetU16
+        ncclParamGetU32 ncclParamGetU64 ncclParamGetU8;
+}

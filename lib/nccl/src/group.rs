@@ -1,0 +1,159 @@
+//! Each thread's open group: calls wait here for the outermost `ncclGroupEnd`.
+//!
+//! The lists keep their room from one group to the next, so a steady program allocates nothing.
+
+use std::{
+    cell::{Cell, RefCell},
+    ptr, thread,
+    time::Duration,
+};
+
+use allfold::{
+    Communicator, Error,
+    raw::{self, Call, Memory},
+};
+
+use crate::{
+    Result,
+    abi::ncclSimInfo_t,
+    boundary::{self, Progress},
+    handle::Held,
+};
+
+#[derive(Default)]
+struct Group {
+    /// The references last as long as `members`, which is cleared after them.
+    calls: Vec<(&'static Communicator, Call, Memory)>,
+    members: Vec<Held>,
+    /// Members that this group makes, and whether its end waits for them.
+    joiners: Vec<(Held, bool)>,
+    /// The first error of a call in the group.
+    error: Option<Error>,
+}
+
+thread_local! {
+    /// Apart from the rest, so that a call outside any group reads one plain word.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static GROUP: RefCell<Group> = RefCell::default();
+}
+
+#[inline]
+pub(crate) fn is_open() -> bool {
+    DEPTH.get() > 0
+}
+
+/// Whether this thread's open group makes communicators.
+pub(crate) fn is_joining() -> bool {
+    is_open() && with_group(|group| Ok(!group.joiners.is_empty())).unwrap_or(false)
+}
+
+pub(crate) fn start() -> Result {
+    DEPTH.set(DEPTH.get() + 1);
+    Ok(())
+}
+
+/// Queues a call. Its arguments are checked now, where the caller can tell which call was wrong.
+///
+/// # Safety
+/// The call's buffers are valid until the group has run.
+pub(crate) unsafe fn add_call(member: Held, call: Call, memory: Memory) -> Result {
+    let communicator = member.communicator()?;
+    raw::validate(communicator, &call)?;
+    // SAFETY: the communicator lives in the member's box, which stays pinned beside this reference.
+    let communicator = unsafe { &*ptr::from_ref(communicator) };
+    with_group(|group| {
+        group.members.push(member);
+        group.calls.push((communicator, call, memory));
+        Ok(())
+    })
+}
+
+pub(crate) fn add_joiner(member: Held, blocking: bool) -> Result {
+    with_group(|group| {
+        group.joiners.push((member, blocking));
+        Ok(())
+    })
+}
+
+/// Makes the open group, if there is one, end in `error` without running: the rest of its calls
+/// would wait for the one that was refused.
+pub(crate) fn spoil(error: &Error) {
+    if is_open() {
+        let _ = with_group(|group| {
+            group.error.get_or_insert_with(|| error.clone());
+            Ok(())
+        });
+    }
+}
+
+pub(crate) fn end() -> Result<Progress> {
+    let depth = DEPTH.get().checked_sub(1).ok_or_else(|| {
+        Error::InvalidUsage("this thread has no open group: ncclGroupStart comes first".into())
+    })?;
+    DEPTH.set(depth);
+    if depth > 0 {
+        return Ok(Progress::Done);
+    }
+    // A thread whose storage has gone can have queued nothing. Exit handlers end such groups.
+    GROUP.try_with(|group| Ending(&mut group.borrow_mut()).run()).unwrap_or(Ok(Progress::Done))
+}
+
+pub(crate) fn simulate_end(_: *mut ncclSimInfo_t) -> Result<Progress> {
+    spoil(&boundary::not_implemented("estimating a group's time"));
+    end()
+}
+
+fn with_group<T>(action: impl FnOnce(&mut Group) -> Result<T>) -> Result<T> {
+    GROUP.try_with(|group| action(&mut group.borrow_mut())).unwrap_or_else(|_| {
+        Err(Error::InvalidUsage("a thread that is exiting cannot queue calls in a group".into()))
+    })
+}
+
+/// Leaves the group empty however it ends, a panic included.
+struct Ending<'a>(&'a mut Group);
+
+impl Ending<'_> {
+    fn run(self) -> Result<Progress> {
+        let outcome = self.0.error.take().map_or_else(|| self.await_joiners(), Err);
+        if outcome.is_err() {
+            // They keep their handles, with the error, for the caller to destroy.
+            for (member, _) in &self.0.joiners {
+                member.cancel();
+            }
+        } else if !self.0.calls.is_empty() {
+            // SAFETY: `add_call`'s callers vouched for the buffers.
+            unsafe { raw::run_group(&self.0.calls)? };
+        }
+        outcome
+    }
+
+    /// Watches them all at once, since one that has failed may be what the others wait for.
+    fn await_joiners(&self) -> Result<Progress> {
+        loop {
+            let (mut waiting, mut progress) = (false, Progress::Done);
+            for (member, blocking) in &self.0.joiners {
+                if !blocking {
+                    progress = Progress::Underway;
+                } else if member.poll()? == Progress::Underway {
+                    waiting = true;
+                }
+            }
+            if !waiting {
+                return Ok(progress);
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.calls.clear();
+        self.0.members.clear();
+        for (member, blocking) in self.0.joiners.drain(..) {
+            if blocking && member.unnamed {
+                member.retire();
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Making communicators: joining, splitting and shrinking.
+//!
+//! Each starts at once in the background, and its handle is written before anyone waits. That one
+//! path serves blocking and non-blocking communicators, groups, and abort from another thread.
+
+use std::{
+    ffi::c_int,
+    ptr::{self, NonNull},
+    sync::atomic::{AtomicPtr, Ordering},
+};
+
+use allfold::{UniqueId, raw::Pending};
+
+use crate::{
+    Result,
+    abi::*,
+    argument::{invalid, list, natural, present, store},
+    boundary::Progress,
+    config::Config,
+    group, handle,
+    member::Member,
+};
+
+pub(crate) unsafe fn unique_id(id: *mut ncclUniqueId) -> Result {
+    present("id", id)?;
+    let internal = UniqueId::new()?.to_bytes();
+    // SAFETY: the caller's contract.
+    unsafe { store("id", id, ncclUniqueId { internal }) }
+}
+
+pub(crate) unsafe fn join(
+    comm: *mut ncclComm_t,
+    size: c_int,
+    id: ncclUniqueId,
+    rank: c_int,
+) -> Result<Progress> {
+    // SAFETY: the caller's contract.
+    unsafe { join_with_config(comm, size, id, rank, ptr::null()) }
+}
+
+pub(crate) unsafe fn join_with_config(
+    comm: *mut ncclComm_t,
+    size: c_int,
+    id: ncclUniqueId,
+    rank: c_int,
+    config: *const ncclConfig_t,
+) -> Result<Progress> {
+    // SAFETY: the caller's contract, and one id is there.
+    unsafe { join_with_ids(comm, size, rank, 1, &id, config) }
+}
+
+pub(crate) unsafe fn join_with_ids(
+    comm: *mut ncclComm_t,
+    size: c_int,
+    rank: c_int,
+    id_count: c_int,
+    ids: *const ncclUniqueId,
+    config: *const ncclConfig_t,
+) -> Result<Progress> {
+    // SAFETY: the caller's contract.
+    let (place, ids, config) = unsafe {
+        (Place::cleared("comm", comm)?, list("ids", ids, id_count)?, Config::read(config)?)
+    };
+    let (size, rank) = (natural("the number of ranks", size)?, natural("rank", rank)?);
+    let id = ids.first().ok_or_else(|| invalid(format_args!("at least one id is needed")))?;
+    let id = UniqueId::from_bytes(&id.internal)?;
+    let config = config.unwrap_or_default();
+    let pending = Pending::join(&config.builder().current_gpu(), &id, rank, size)?;
+    launch(Member::joining(pending, config, false), None, &place)
+}
+
+pub(crate) unsafe fn all(comms: *mut ncclComm_t, size: c_int, devices: *const c_int) -> Result {
+    let comms = present("comms", comms)?;
+    let count = natural("the number of ranks", size)?;
+    let builder = Config::default().builder();
+    let communicators = if !devices.is_null() {
+        // SAFETY: the caller's contract.
+        let devices = unsafe { list("devices", devices, size)? }.iter();
+        builder
+            .local_gpus(&devices.map(|&d| natural("a device", d)).collect::<Result<Vec<_>>>()?)?
+    } else if allfold::system::survey()?.gpus.is_empty() {
+        builder.local(count)?
+    } else {
+        builder.local_gpus(&Vec::from_iter(0..count))?
+    };
+    for (rank, communicator) in communicators.into_iter().enumerate() {
+        let (comm, _) = handle::create(Member::joined(communicator))?;
+        // SAFETY: the caller has room for `size` handles.
+        unsafe { comms.add(rank).write(comm) };
+    }
+    Ok(())
+}
+
+pub(crate) unsafe fn split(
+    comm: ncclComm_t,
+    color: c_int,
+    key: c_int,
+    child: *mut ncclComm_t,
+    config: *const ncclConfig_t,
+) -> Result<Progress> {
+    let parent = handle::find(comm)?;
+    // SAFETY: the caller's contract.
+    let (place, config) = unsafe { (Place::cleared("child", child)?, Config::read(config)?) };
+    // As in NCCL, any other negative number is a colour like the rest.
+    let colour = (color != NCCL_SPLIT_NOCOLOR).then_some(color as u32);
+    let builder = config.map(Config::builder);
+    let pending = Pending::split(parent.communicator()?, colour, key, builder.as_ref())?;
+    let member = Member::joining(pending, config.unwrap_or(parent.config), colour.is_none());
+    launch(member, Some(&parent), &place)
+}
+
+pub(crate) unsafe fn shrink(
+    comm: ncclComm_t,
+    excluded: *const c_int,
+    excluded_count: c_int,
+    child: *mut ncclComm_t,
+    config: *const ncclConfig_t,
+    flags: c_int,
+) -> Result<Progress> {
+    let parent = handle::find(comm)?;
+    // SAFETY: the caller's contract.
+    let (place, excluded, config) = unsafe {
+        let excluded = list("the excluded ranks", excluded, excluded_count)?;
+        (Place::cleared("child", child)?, excluded, Config::read(config)?)
+    };
+    let excluded = excluded.iter().map(|&rank| natural("an excluded rank", rank));
+    let excluded = excluded.collect::<Result<Vec<_>>>()?;
+    if flags != NCCL_SHRINK_DEFAULT && flags != NCCL_SHRINK_ABORT {
+        return Err(invalid(format_args!("flags is {flags}, not one of the NCCL_SHRINK_ values")));
+    }
+    let communicator = parent.communicator()?;
+    let pending = Pending::shrink(communicator, &excluded, config.map(Config::builder).as_ref())?;
+    if flags == NCCL_SHRINK_ABORT {
+        communicator.abort();
+    }
+    launch(Member::joining(pending, config.unwrap_or(parent.config), false), Some(&parent), &place)
+}
+
+/// Gives a joining member its handle, then waits for it unless a group or the caller will.
+fn launch(member: Member, parent: Option<&Member>, place: &Place) -> Result<Progress> {
+    let blocking = parent.unwrap_or(&member).config.blocking;
+    let (comm, member) = handle::create(member)?;
+    if !member.unnamed {
+        place.set(comm);
+    }
+    if let (false, Some(parent)) = (blocking, parent) {
+        parent.adopt(comm);
+    }
+    if group::is_open() {
+        group::add_joiner(member, blocking)?;
+        return Ok(Progress::Done);
+    }
+    if !blocking {
+        return Ok(Progress::Underway);
+    }
+    let outcome = member.wait().map(|_| Progress::Done);
+    if outcome.is_err() || member.unnamed {
+        member.retire();
+        place.set(ptr::null_mut());
+    }
+    outcome
+}
+
+/// Where the caller wants a new handle.
+struct Place(NonNull<ncclComm_t>);
+
+impl Place {
+    /// # Safety
+    /// `place` is NULL, or writable for as long as the result lives.
+    unsafe fn cleared(name: &str, place: *mut ncclComm_t) -> Result<Self> {
+        let place = Self(present(name, place)?);
+        place.set(ptr::null_mut());
+        Ok(place)
+    }
+
+    fn set(&self, comm: ncclComm_t) {
+        // SAFETY: writable, by `cleared`. Atomic, as another thread may be watching for the handle.
+        let place = unsafe { AtomicPtr::from_ptr(self.0.as_ptr()) };
+        place.store(comm, Ordering::Release);
+    }
+}

@@ -1,0 +1,60 @@
+"""Collective communication on host and GPU arrays, with the same bits every time.
+
+    import allfold, numpy
+
+    with allfold.init() as world:
+        values = numpy.full(1024, world.rank, dtype="float32")
+        world.all_reduce(values)
+
+Start it with ``allfold run -n 4 -- python program.py``, torchrun, mpirun or srun.
+``import allfold.torch`` adds the ``torch.distributed`` backend ``"allfold"``.
+"""
+
+from ._batch import group
+from ._communicator import Communicator
+from ._errors import (
+    AbortedError,
+    CheckError,
+    CudaError,
+    DisagreementError,
+    Error,
+    InternalError,
+    InvalidArgumentError,
+    InvalidUsageError,
+    RemoteError,
+    ResourceError,
+    TimeoutError,
+)
+from ._install import check, get_include, get_library_dir
+from ._join import Store, init
+from ._memory import zeros
+from ._native import VERSION as _VERSION
+
+__version__: str = _VERSION
+
+__all__ = [
+    "AbortedError",
+    "CheckError",
+    "Communicator",
+    "CudaError",
+    "DisagreementError",
+    "Error",
+    "InternalError",
+    "InvalidArgumentError",
+    "InvalidUsageError",
+    "RemoteError",
+    "ResourceError",
+    "Store",
+    "TimeoutError",
+    "check",
+    "get_include",
+    "get_library_dir",
+    "group",
+    "init",
+    "zeros",
+]
+
+# Tracebacks, help() and pickles then use the names that will last.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

@@ -1,0 +1,143 @@
+//! Running calls that the package has described as tuples.
+
+use std::{
+    ptr,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use allfold::{
+    DataType, Error, F8E4M3, F8E5M2, bf16, f16,
+    raw::{self, Call, Kind, Memory, Operator, Scalar, Stream},
+};
+use pyo3::{exceptions::PyValueError, prelude::*};
+
+use crate::{
+    communicator::Communicator,
+    error::{exception, interruptible},
+};
+
+/// The communicator, kind, input, output, count, element type, operator, scalar, root or peer, and
+/// the stream if the buffers are on a GPU. `Call` in `_native.pyi` is the same.
+type Description<'py> = (
+    Bound<'py, Communicator>,
+    usize,
+    usize,
+    usize,
+    usize,
+    u32,
+    u32,
+    Option<Bound<'py, PyAny>>,
+    u32,
+    Option<usize>,
+);
+
+struct Batch(Vec<(Arc<allfold::Communicator>, Call, Memory)>);
+
+// SAFETY: a call's addresses are plain numbers until it runs, and mean the same on any thread.
+unsafe impl Send for Batch {}
+
+impl Batch {
+    fn new(calls: Vec<Description<'_>>) -> PyResult<Self> {
+        calls.into_iter().map(translate).collect::<PyResult<_>>().map(Self)
+    }
+
+    /// # Safety
+    /// The buffers outlive the request, and have the lengths that their calls need.
+    unsafe fn start(&self) -> allfold::Result<raw::Request> {
+        let calls: Vec<_> =
+            self.0.iter().map(|(on, call, memory)| (&**on, *call, *memory)).collect();
+        // SAFETY: the caller's promise.
+        unsafe { raw::start(&calls) }
+    }
+}
+
+/// Runs host calls to their end, and queues GPU calls. An interrupt drops the request, which
+/// aborts its communicators: nothing else would let the buffers go.
+#[pyfunction]
+pub(crate) fn run(py: Python<'_>, calls: Vec<Description<'_>>) -> PyResult<()> {
+    let batch = Batch::new(calls)?;
+    // SAFETY: the package has checked the lengths, and holds the arrays until this returns.
+    interruptible(py, move |interrupt| unsafe { batch.start() }?.wait(interrupt))
+}
+
+/// Starts the calls. `owners` are the arrays that they point into.
+#[pyfunction]
+pub(crate) fn start(
+    py: Python<'_>,
+    calls: Vec<Description<'_>>,
+    owners: Py<PyAny>,
+) -> PyResult<Request> {
+    let batch = Batch::new(calls)?;
+    // SAFETY: the package has checked the lengths, and the arrays are kept beside the request.
+    let started = interruptible(py, move |_| Ok((unsafe { batch.start() }?, batch)))?;
+    Ok(Request { started: Mutex::new(Some(started)), _owners: owners })
+}
+
+/// Host calls that are under way. The fields drop in order, so the calls end before their arrays go.
+#[pyclass(frozen, module = "allfold._native")]
+pub(crate) struct Request {
+    started: Mutex<Option<(raw::Request, Batch)>>,
+    _owners: Py<PyAny>,
+}
+
+#[pymethods]
+impl Request {
+    /// Advances the calls to their end. One thread calls it, once.
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        let started = self.started.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let twice = || exception(py, Error::Internal("a request was waited for twice".into()));
+        let started = started.ok_or_else(twice)?;
+        interruptible(py, move |interrupt| {
+            let mut started = started;
+            started.0.wait(interrupt)
+        })
+    }
+}
+
+fn translate(call: Description<'_>) -> PyResult<(Arc<allfold::Communicator>, Call, Memory)> {
+    let (communicator, kind, input, output, count, data_type, operator, scalar, rank, stream) =
+        call;
+    let unknown = || PyValueError::new_err("unknown code for a kind, element type or operator");
+    let data_type = DataType::from_code(data_type).ok_or_else(unknown)?;
+    let call = Call {
+        kind: *Kind::ALL.get(kind).ok_or_else(unknown)?,
+        input: ptr::with_exposed_provenance(input),
+        output: ptr::with_exposed_provenance_mut(output),
+        count,
+        data_type,
+        operator: Operator::from_code(operator).ok_or_else(unknown)?,
+        scalar: scalar.map_or(Ok(Scalar::UNUSED), |number| encode(&number, data_type))?,
+        rank,
+    };
+    let on_stream = |stream| Memory::Device(Stream(ptr::with_exposed_provenance_mut(stream)));
+    Ok((communicator.get().get(communicator.py())?, call, stream.map_or(Memory::Host, on_stream)))
+}
+
+/// `number` as one element. An integer type takes only integers that it can hold.
+fn encode(number: &Bound<'_, PyAny>, data_type: DataType) -> PyResult<Scalar> {
+    fn padded<const N: usize>(element: [u8; N]) -> Scalar {
+        let mut bytes = [0; 8];
+        bytes[..N].copy_from_slice(&element);
+        Scalar::Value(bytes)
+    }
+    let encode = || -> PyResult<Scalar> {
+        Ok(match data_type {
+            DataType::Int8 => padded(number.extract::<i8>()?.to_ne_bytes()),
+            DataType::Uint8 => padded(number.extract::<u8>()?.to_ne_bytes()),
+            DataType::Int32 => padded(number.extract::<i32>()?.to_ne_bytes()),
+            DataType::Uint32 => padded(number.extract::<u32>()?.to_ne_bytes()),
+            DataType::Int64 => padded(number.extract::<i64>()?.to_ne_bytes()),
+            DataType::Uint64 => padded(number.extract::<u64>()?.to_ne_bytes()),
+            DataType::Float16 => padded(f16::from_f64(number.extract()?).to_ne_bytes()),
+            DataType::Float32 => padded(number.extract::<f32>()?.to_ne_bytes()),
+            DataType::Float64 => padded(number.extract::<f64>()?.to_ne_bytes()),
+            DataType::Bfloat16 => padded(bf16::from_f64(number.extract()?).to_ne_bytes()),
+            DataType::Float8E4M3 => padded([F8E4M3::from_f32(number.extract()?).0]),
+            DataType::Float8E5M2 => padded([F8E5M2::from_f32(number.extract()?).0]),
+        })
+    };
+    encode().map_err(|_| {
+        let text = format!("the scale is {number}, which is not a value of {data_type}");
+        exception(number.py(), Error::InvalidArgument(text))
+    })
+}

@@ -1,0 +1,26 @@
+//! `allfold._native`: the part of the Python package that cannot be Python. It only translates.
+//!
+//! It takes raw addresses, and is private for that reason: the package finds them in arrays, checks
+//! their lengths, and keeps their owners alive. Nothing here waits while it holds the GIL.
+
+mod calls;
+mod communicator;
+mod dlpack;
+mod error;
+mod memory;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("VERSION", allfold::VERSION)?;
+    module.add_class::<calls::Request>()?;
+    module.add_class::<communicator::Communicator>()?;
+    module.add_class::<memory::HostMemory>()?;
+    module.add_function(wrap_pyfunction!(calls::run, module)?)?;
+    module.add_function(wrap_pyfunction!(calls::start, module)?)?;
+    module.add_function(wrap_pyfunction!(communicator::fresh_id, module)?)?;
+    module.add_function(wrap_pyfunction!(communicator::join, module)?)?;
+    module.add_function(wrap_pyfunction!(communicator::launcher_job, module)?)?;
+    module.add_function(wrap_pyfunction!(dlpack::read_dlpack, module)?)
+}
