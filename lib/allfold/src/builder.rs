@@ -5,8 +5,7 @@ use std::time::Duration;
 use crate::{
     Communicator, Error, Job, Result, Store, UniqueId,
     join::{Recipe, check_size},
-    log,
-    raw::Pending,
+    raw::{self, Pending},
 };
 
 /// Choices for a new [`Communicator`]. They win over the [settings](crate::settings).
@@ -91,7 +90,7 @@ impl Builder {
         check_size(rank, size)?;
         let refused = |error| Error::System(format!("the store failed on key {key:?}: {error}"));
         let id = if rank == 0 {
-            let id = UniqueId::listen(&log::load_settings()?.values)?;
+            let id = raw::fresh_id()?;
             store.set(key, &id.to_bytes()).map_err(refused)?;
             id
         } else {

@@ -71,7 +71,7 @@ impl Communicator {
     /// The ordinal of the GPU whose buffers it serves, if any.
     #[inline]
     pub fn gpu(&self) -> Option<usize> {
-        self.state.device.get().map(|device| device.gpu.ordinal())
+        self.state.engine().map(|engine| engine.gpu().ordinal())
     }
 
     /// The error that ended this communicator, if one has. It does not wait.

@@ -160,6 +160,10 @@ impl From<allfold_net::Error> for Error {
 
 impl From<allfold_cuda::Error> for Error {
     fn from(error: allfold_cuda::Error) -> Self {
-        Self::Cuda(error.to_string())
+        match error {
+            allfold_cuda::Error::Net(error) => error.into(),
+            allfold_cuda::Error::Refused(reason) => Self::InvalidUsage(reason),
+            _ => Self::Cuda(error.to_string()),
+        }
     }
 }

@@ -19,7 +19,7 @@ pub(crate) struct State {
     pub(crate) rank: u32,
     pub(crate) size: u32,
     pub(crate) executor: Executor,
-    pub(crate) device: OnceLock<Device>,
+    pub(crate) engine: OnceLock<Engine>,
     pub(crate) mesh: Mesh,
     /// What this communicator was made with, which its splits inherit.
     pub(crate) recipe: Recipe,
@@ -28,15 +28,10 @@ pub(crate) struct State {
     pub(crate) error: OnceLock<Error>,
 }
 
-pub(crate) struct Device {
-    pub(crate) engine: Engine,
-    pub(crate) gpu: allfold_cuda::Gpu,
-}
-
 impl State {
     #[inline]
     pub(crate) fn engine(&self) -> Option<&Engine> {
-        self.device.get().map(|device| &device.engine)
+        self.engine.get()
     }
 
     /// The sticky error. A kernel may have met a disagreement since the watcher last looked.
@@ -59,7 +54,7 @@ impl State {
         let error = self.error.get_or_init(|| {
             let error = self.explain(failure);
             // A GPU call has returned before it can fail, and some callers never ask.
-            if error != Error::Aborted && watch::has_used_gpu(self) {
+            if error != Error::Aborted && self.engine().is_some_and(Engine::has_launched) {
                 log::print_always(&format!("rank {}: {error}", self.rank));
             }
             error
@@ -71,7 +66,9 @@ impl State {
     /// Fails the job because of something that only this rank has met.
     #[cold]
     pub(crate) fn fail_here(&self, error: Error) -> Error {
-        let _ = self.error.set(error.clone());
+        if !self.mesh.has_failed() {
+            let _ = self.error.set(error.clone());
+        }
         let message = format!("{} failed: {error}", self.mesh.describe(self.rank));
         self.fail(Cause::Local, self.rank, message);
         self.status().err().unwrap_or(error)

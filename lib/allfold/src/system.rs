@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use allfold_cuda::GpuInfo;
 use allfold_net::RdmaSurvey;
 
 use crate::{Result, join::net_config, settings::Settings};
@@ -36,8 +37,8 @@ pub fn survey() -> Result<Survey> {
     let cuda = allfold_cuda::survey().map_err(|error| error.to_string());
     Ok(Survey {
         instruction_set: allfold_fold::InstructionSet::best().to_string(),
-        gpus: cuda.iter().flat_map(|cuda| &cuda.gpus).map(ToString::to_string).collect(),
-        driver: cuda.map(|cuda| cuda.driver),
+        gpus: cuda.iter().flat_map(|cuda| &cuda.gpus).map(describe).collect(),
+        driver: cuda.map(|survey| survey.cuda),
         interfaces: interfaces.map(|all| all.into_iter().map(|it| (it.name, it.address)).collect()),
         rdma_ports: rdma.ports,
         rdma_choice: if config.transports.rdma {
@@ -48,4 +49,8 @@ pub fn survey() -> Result<Survey> {
         locked_memory_limit: rdma.locked_memory_limit,
         locked_bytes_per_link: rdma.locked_bytes_per_link,
     })
+}
+
+fn describe(GpuInfo { name, architecture }: &GpuInfo) -> String {
+    format!("{name}, compute capability {}.{}", architecture / 10, architecture % 10)
 }

@@ -6,7 +6,7 @@ mod subset;
 
 use std::sync::{OnceLock, atomic::AtomicU64};
 
-use allfold_cuda::{Engine, Gpu};
+use allfold_cuda::Engine;
 use allfold_net::Mesh;
 
 pub(crate) use self::{
@@ -14,11 +14,7 @@ pub(crate) use self::{
     recipe::{Recipe, net_config},
     subset::{Invitations, Subset},
 };
-use crate::{
-    Communicator, Error, Result,
-    host::Executor,
-    state::{Device, State},
-};
+use crate::{Communicator, Error, Result, host::Executor, state::State};
 
 const MAX_RANKS: usize = allfold_net::MAX_RANKS as usize;
 
@@ -35,24 +31,18 @@ pub(crate) fn check_size(rank: usize, size: usize) -> Result<()> {
 pub(crate) fn finish(mesh: Mesh, recipe: Recipe) -> Result<Communicator> {
     report_placement(&mesh);
     let executor = Executor::open(&mesh)?;
-    let device = connect_gpu(&mesh, recipe.gpu.clone(), &recipe)?;
+    let engine = Engine::connect(&mesh, recipe.gpu.clone(), &recipe.cuda_config())?;
     Communicator::watch(State {
         rank: mesh.rank(),
         size: mesh.size(),
         executor,
-        device: device.map(OnceLock::from).unwrap_or_default(),
+        engine: engine.map(OnceLock::from).unwrap_or_default(),
         invitations: Invitations::listen(&mesh),
         mesh,
         recipe,
         splits: AtomicU64::new(0),
         error: OnceLock::new(),
     })
-}
-
-/// Collective. There is a device on every rank or on none.
-pub(crate) fn connect_gpu(mesh: &Mesh, gpu: Option<Gpu>, with: &Recipe) -> Result<Option<Device>> {
-    let engine = Engine::connect(mesh, gpu.clone(), &with.cuda_config())?;
-    Ok(engine.zip(gpu).map(|(engine, gpu)| Device { engine, gpu }))
 }
 
 fn report_placement(mesh: &Mesh) {

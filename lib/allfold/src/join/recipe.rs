@@ -50,6 +50,7 @@ impl Recipe {
         allfold_cuda::Config {
             max_blocks: self.values.max_blocks,
             peer_access: self.values.p2p_disable != Some(true),
+            stream_waits: self.values.stream_waits != Some(false),
             kernels: self.values.kernels.clone(),
             hold_on_failure: self.nccl_rules,
         }
@@ -67,6 +68,9 @@ pub(crate) fn net_config(values: &Values) -> allfold_net::Config {
     config.ports = values.ports.clone();
     config.rdma.devices = values.ib_hca.clone();
     config.rdma.gid_index = values.ib_gid_index.and_then(|index| index.try_into().ok());
+    let or_default = |value: Option<i32>| value.and_then(|it| it.try_into().ok()).unwrap_or(0);
+    config.rdma.service_level = or_default(values.ib_service_level);
+    config.rdma.traffic_class = or_default(values.ib_traffic_class);
     config.join_timeout = values.timeout.unwrap_or(Some(TIMEOUT));
     // Another version may plan a call in another way.
     config.agree = vec![("allfold's version".into(), VERSION.into())];

@@ -115,7 +115,8 @@ impl Subset {
         let Some(&lost) = self.members.iter().find(|&&member| mesh.is_lost(member)) else {
             return Ok(());
         };
-        let message = format!("{} is gone, and cannot join a new communicator", mesh.describe(lost));
+        let message =
+            format!("{} is gone, and cannot join a new communicator", mesh.describe(lost));
         Err(Error::Remote { rank: lost as usize, message })
     }
 

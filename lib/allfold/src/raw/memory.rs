@@ -48,7 +48,10 @@ pub unsafe fn free(start: *mut u8) -> Result<()> {
 pub unsafe fn register(communicator: &Communicator, start: *mut u8, bytes: usize) -> Result<()> {
     communicator.status()?;
     // SAFETY: the caller's promise.
-    Ok(communicator.state.engine().map_or(Ok(()), |engine| unsafe { engine.register(start, bytes) })?)
+    Ok(communicator
+        .state
+        .engine()
+        .map_or(Ok(()), |engine| unsafe { engine.register(start, bytes) })?)
 }
 
 /// Undoes [`register`], without waiting for other ranks.
@@ -60,6 +63,7 @@ pub fn deregister(communicator: &Communicator, start: *mut u8) -> Result<()> {
 
 /// An allocation of nothing still has an address of its own.
 fn checked(bytes: usize) -> Result<usize> {
-    let too_long = || Error::InvalidArgument("an allocation must be shorter than 2^48 bytes".into());
+    let too_long =
+        || Error::InvalidArgument("an allocation must be shorter than 2^48 bytes".into());
     Some(bytes.max(1)).filter(|&bytes| (bytes as u64) < Call::BYTE_LIMIT).ok_or_else(too_long)
 }

@@ -19,7 +19,7 @@ pub use validate::validate;
 
 use allfold_cuda::{Engine, Gpu};
 
-use crate::{Communicator, Error, Result, join, log, state::State};
+use crate::{Communicator, Error, Result, UniqueId, log, state::State};
 
 /// Where a call's buffers live.
 #[derive(Clone, Copy, Debug)]
@@ -94,12 +94,18 @@ pub fn attach_gpu(communicator: &Communicator, ordinal: usize) -> Result<()> {
         ))),
         None => log::scoped(|| {
             let gpu = Gpu::open(ordinal).map_err(|error| state.fail_here(error.into()))?;
-            let device = join::connect_gpu(&state.mesh, Some(gpu), &state.recipe);
-            let device = device.map_err(|error| state.fail_here(error))?.ok_or_else(no_gpu)?;
+            let engine = Engine::connect(&state.mesh, Some(gpu), &state.recipe.cuda_config());
+            let engine =
+                engine.map_err(|error| state.fail_here(error.into()))?.ok_or_else(no_gpu)?;
             let twice = |_| Error::InvalidUsage("two threads attached a GPU at once".into());
-            state.device.set(device).map_err(twice)
+            state.engine.set(engine).map_err(twice)
         }),
     }
+}
+
+/// An id with a random secret, whatever `NCCL_COMM_ID` says: for callers that pass it on themselves.
+pub fn fresh_id() -> Result<UniqueId> {
+    UniqueId::listen(&log::load_settings()?.values)
 }
 
 /// Puts a binding's own warning in allfold's log.

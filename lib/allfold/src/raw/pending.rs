@@ -80,7 +80,9 @@ impl Pending {
             let mut exchange = exchange;
             let exchanged = exchange.0.wait(&mut || attempt.check().is_err());
             attempt.check().and(exchanged)?;
-            color.map(|_| Subset::of_split(state, number, &exchange.1).join(attempt, recipe)).transpose()
+            color
+                .map(|_| Subset::of_split(state, number, &exchange.1).join(attempt, recipe))
+                .transpose()
         })
     }
 
@@ -150,7 +152,8 @@ impl Pending {
     }
 
     fn is_ready_within(&self, time: Duration) -> bool {
-        let waited = self.shared.ready.wait_timeout_while(self.shared.outcome(), time, |it| it.is_none());
+        let waited =
+            self.shared.ready.wait_timeout_while(self.shared.outcome(), time, |it| it.is_none());
         waited.expect("its holders do not panic").0.is_some()
     }
 }
@@ -158,7 +161,7 @@ impl Pending {
 fn inherit(parent: &Communicator, builder: Option<&Builder>) -> Result<Recipe> {
     parent.state.mesh.check_process()?;
     let mut recipe = parent.state.recipe.clone();
-    recipe.gpu = parent.state.device.get().map(|device| device.gpu.clone());
+    recipe.gpu = parent.state.engine().map(|engine| engine.gpu().clone());
     recipe.with(builder.unwrap_or(&Builder::default()))
 }
 

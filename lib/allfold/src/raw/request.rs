@@ -46,7 +46,9 @@ pub unsafe fn start(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> 
         }
     }
     // SAFETY: the calls are valid, and the rest is the caller's promise.
-    if let Some(Err(error)) = (!launches.is_empty()).then(|| unsafe { Engine::launch_group(&launches) }) {
+    if let Some(Err(error)) =
+        (!launches.is_empty()).then(|| unsafe { Engine::launch_group(&launches) })
+    {
         let error = Error::from(error);
         for (communicator, ..) in calls {
             launch_failed(&communicator.state, error.clone());

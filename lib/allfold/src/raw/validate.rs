@@ -77,7 +77,9 @@ impl Flaw {
             Self::Wraps => "a buffer runs past the end of the address space".into(),
             Self::Overlap => {
                 let rule = match kind {
-                    Kind::AllGather | Kind::Gather => "the input is this rank's block of the output",
+                    Kind::AllGather | Kind::Gather => {
+                        "the input is this rank's block of the output"
+                    }
                     Kind::ReduceScatter | Kind::Scatter => {
                         "the output is this rank's block of the input"
                     }

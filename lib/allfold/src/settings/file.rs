@@ -24,7 +24,9 @@ pub(super) fn read(path: &Path) -> io::Result<String> {
     }
     // UTF-16 is what Windows PowerShell's `>` writes.
     let wide = |pairs: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&pairs.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>())
+        String::from_utf16_lossy(
+            &pairs.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>(),
+        )
     };
     let text = match &bytes[..] {
         [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),

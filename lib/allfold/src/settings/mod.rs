@@ -200,7 +200,8 @@ impl Assignments {
                     let shown = if name == "ALLFOLD_SECRET" { "(hidden)" } else { value };
                     (entry.value, entry.source) = (Some(shown.into()), source.clone());
                 } else {
-                    let problem = format!("{name} is {value:?} ({source}): use {}", setting.choices);
+                    let problem =
+                        format!("{name} is {value:?} ({source}): use {}", setting.choices);
                     if name.starts_with("ALLFOLD_") {
                         return Err(Error::InvalidArgument(problem));
                     }
@@ -209,7 +210,8 @@ impl Assignments {
             }
             entries.push(entry);
         }
-        let strongest = |found: &&Assignment| self.get(&found.name).is_some_and(|it| it.source == found.source);
+        let strongest =
+            |found: &&Assignment| self.get(&found.name).is_some_and(|it| it.source == found.source);
         warnings.extend(self.found.iter().filter(strongest).filter_map(misspelling));
         warnings.extend(self.warnings);
         Ok(Settings { entries, warnings, values })

@@ -33,6 +33,7 @@ pub(crate) struct Values {
     pub(crate) secret: Option<String>,
     pub(crate) log: Option<LevelFilter>,
     pub(crate) enable: Option<bool>,
+    pub(crate) stream_waits: Option<bool>,
     pub(crate) kernels: Option<PathBuf>,
     pub(crate) nccl_debug: Option<LevelFilter>,
     pub(crate) log_file: Option<String>,
@@ -45,6 +46,8 @@ pub(crate) struct Values {
     pub(crate) ib_disable: Option<bool>,
     pub(crate) ib_hca: Option<String>,
     pub(crate) ib_gid_index: Option<i32>,
+    pub(crate) ib_service_level: Option<i32>,
+    pub(crate) ib_traffic_class: Option<i32>,
     pub(crate) max_blocks: Option<u32>,
 }
 
@@ -120,6 +123,13 @@ pub static TABLE: &[Setting] = &[
         default: "the built-in kernels",
         purpose: "A PTX, cubin or fatbin file to load the GPU kernels from.",
         apply: |to, text| set(&mut to.kernels, Some(text.into())),
+    },
+    Setting {
+        name: "ALLFOLD_STREAM_WAITS",
+        choices: SWITCH,
+        default: "`1`",
+        purpose: "`0` makes processes that take turns on one GPU spin in kernels, as on old drivers.",
+        apply: |to, text| set(&mut to.stream_waits, value::switch(text)),
     },
     Setting {
         name: "ALLFOLD_CONF_FILE",
@@ -213,6 +223,24 @@ pub static TABLE: &[Setting] = &[
         purpose: "The entry of the port's GID table to use.",
         apply: |to, text| {
             set(&mut to.ib_gid_index, text.parse().ok().filter(|index| (-1..256).contains(index)))
+        },
+    },
+    Setting {
+        name: "NCCL_IB_SL",
+        choices: "a number from 0 to 15, or `-1` for the default",
+        default: "`0`",
+        purpose: "The service level of RDMA packets.",
+        apply: |to, text| {
+            set(&mut to.ib_service_level, text.parse().ok().filter(|sl| (-1..16).contains(sl)))
+        },
+    },
+    Setting {
+        name: "NCCL_IB_TC",
+        choices: "a number from 0 to 255, or `-1` for the default",
+        default: "`0`",
+        purpose: "The traffic class of RoCE packets.",
+        apply: |to, text| {
+            set(&mut to.ib_traffic_class, text.parse().ok().filter(|tc| (-1..256).contains(tc)))
         },
     },
     Setting {

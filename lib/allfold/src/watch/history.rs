@@ -15,7 +15,7 @@ const FAREWELL_CALLS: u32 = 16;
 pub(super) fn waits(state: &State) -> Vec<(Wait, Option<Instant>)> {
     let host = state.executor.waits().into_iter();
     let host = host.map(|it| (Wait { call: it.fingerprint, peer: it.peer }, Some(it.since)));
-    let device = state.engine().and_then(|engine| engine.observe().waiting);
+    let device = state.engine().into_iter().flat_map(|engine| engine.observe().waiting);
     let device = device.map(|it| (Wait { call: it.fingerprint, peer: it.peer }, None));
     host.chain(device).filter(|(wait, _)| wait.peer < state.size).collect()
 }
@@ -61,10 +61,6 @@ pub(crate) fn check_kernels(state: &State) {
     }
 }
 
-pub(crate) fn has_used_gpu(state: &State) -> bool {
-    state.engine().is_some_and(|engine| engine.last().is_some() || !engine.is_idle())
-}
-
 pub(super) fn farewell(state: &State) -> Vec<u8> {
     let recent = |last: Fingerprint| {
         let numbers = (0..FAREWELL_CALLS).map(move |back| last.number().wrapping_sub(back));
@@ -87,6 +83,7 @@ fn disagreement(state: &State, peer: u32, ours: Fingerprint, theirs: Fingerprint
     let (us, them) = (state.mesh.describe(state.rank), state.mesh.describe(peer));
     let number = ours.number();
     let theirs = if theirs.number() == number { theirs.to_string() } else { words(theirs) };
-    let message = format!("ranks disagree on call {number}: {us} called {ours}, but {them} called {theirs}");
+    let message =
+        format!("ranks disagree on call {number}: {us} called {ours}, but {them} called {theirs}");
     Failure { cause: Cause::Disagreement, culprit: peer, reporter: state.rank, message }
 }

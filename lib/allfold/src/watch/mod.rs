@@ -21,7 +21,7 @@ use std::{
 use allfold_net::{Cause, spawn_background};
 use allfold_plan::{Fingerprint, Memory};
 
-pub(crate) use self::history::{check_kernels, disagreement_at_farewell, has_used_gpu};
+pub(crate) use self::history::{check_kernels, disagreement_at_farewell};
 use self::{notice::Notice, roll::Roll};
 use crate::{Result, log, state::State};
 
@@ -149,7 +149,8 @@ impl Watch {
         self.waits.retain(|wait, _| current.iter().any(|it| it.0 == *wait));
         for (wait, moved) in current {
             let since = moved.unwrap_or(now);
-            let age = self.waits.entry(wait).or_insert(Age { since, compared: since, peer_left: None });
+            let age =
+                self.waits.entry(wait).or_insert(Age { since, compared: since, peer_left: None });
             age.since = moved.unwrap_or(age.since).max(self.awake_since);
             age.check(&self.state, wait, now);
         }
@@ -170,8 +171,9 @@ impl Watch {
         let Some(report) = self.roll.report(&self.state, self.presence()) else { return };
         let (rank, call, who) = (self.state.rank, history::words(wait.call), &report.text);
         if let Some(timeout) = timeout {
-            let message =
-                format!("rank {rank} timed out after {timeout:?} (ALLFOLD_TIMEOUT) in {call}: {who}");
+            let message = format!(
+                "rank {rank} timed out after {timeout:?} (ALLFOLD_TIMEOUT) in {call}: {who}"
+            );
             self.state.fail(Cause::Timeout, report.culprit, message);
         } else {
             let seconds = waited.as_secs_f32();

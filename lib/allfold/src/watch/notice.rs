@@ -34,7 +34,8 @@ impl Notice {
             Self::Compare(call) => (0, call.0.to_vec(), ""),
             Self::CallRoll => (1, vec![], ""),
             Self::Present(Presence { last: [host, device], wait }) => {
-                let calls = [*host, *device, wait.map(|wait| wait.call)].map(|it| it.unwrap_or(NONE).0);
+                let calls =
+                    [*host, *device, wait.map(|wait| wait.call)].map(|it| it.unwrap_or(NONE).0);
                 (2, [calls.as_flattened(), &[wait.map_or(0, |wait| wait.peer.into())]].concat(), "")
             }
             Self::Report(report) => (3, vec![report.culprit.into()], &*report.text),
@@ -47,7 +48,8 @@ impl Notice {
     pub(super) fn decode(bytes: &[u8], size: u32) -> Option<Self> {
         let (&tag, rest) = bytes.split_first()?;
         let word = |at: usize| rest.as_chunks().0.get(at).map(|&word| u64::from_le_bytes(word));
-        let call = |at| Some(Some(Fingerprint([word(at)?, word(at + 1)?])).filter(|&it| it != NONE));
+        let call =
+            |at| Some(Some(Fingerprint([word(at)?, word(at + 1)?])).filter(|&it| it != NONE));
         let rank = |at| word(at)?.try_into().ok().filter(|&rank| rank < size);
         match tag {
             0 => Some(Self::Compare(call(0)??)),
@@ -58,7 +60,10 @@ impl Notice {
             }
             3 => {
                 let culprit = rank(0)?;
-                Some(Self::Report(Report { culprit, text: String::from_utf8_lossy(&rest[8..]).into() }))
+                Some(Self::Report(Report {
+                    culprit,
+                    text: String::from_utf8_lossy(&rest[8..]).into(),
+                }))
             }
             _ => None,
         }
@@ -78,7 +83,10 @@ mod tests {
             Notice::Compare(call),
             Notice::CallRoll,
             Notice::Present(Presence { last: [None, Some(call)], wait: None }),
-            Notice::Present(Presence { last: [Some(call), None], wait: Some(Wait { call, peer: 3 }) }),
+            Notice::Present(Presence {
+                last: [Some(call), None],
+                wait: Some(Wait { call, peer: 3 }),
+            }),
             Notice::Report(Report { culprit: 2, text: "rank 2 does not answer".into() }),
         ] {
             assert_eq!(Notice::decode(&notice.encode(), 4), Some(notice));

@@ -76,7 +76,8 @@ impl Roll {
         }
         answers[state.rank as usize] = Some(ours);
         let culprit = culprit(answers, state.rank);
-        let places = answers.iter().zip(0..).map(|(it, rank)| place(*it, state.mesh.has_left(rank)));
+        let places =
+            answers.iter().zip(0..).map(|(it, rank)| place(*it, state.mesh.has_left(rank)));
         let text = summary(&state.mesh.describe(culprit), culprit, &places.collect::<Vec<_>>());
         let report = Report { culprit, text };
         others().for_each(|rank| notice::send(state, rank, &Notice::Report(report.clone())));
@@ -102,7 +103,9 @@ fn place(answer: Option<Presence>, has_left: bool) -> String {
     match answer {
         _ if has_left => "has left".into(),
         None => "does not answer, and may be stopped".into(),
-        Some(Presence { wait: Some(wait), .. }) => format!("waits in {}", history::words(wait.call)),
+        Some(Presence { wait: Some(wait), .. }) => {
+            format!("waits in {}", history::words(wait.call))
+        }
         Some(Presence { last: [None, None], .. }) => "has made no collective call".into(),
         Some(Presence { last, .. }) => {
             let calls: Vec<_> = last.into_iter().flatten().map(history::words).collect();

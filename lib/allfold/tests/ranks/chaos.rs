@@ -1,0 +1,179 @@
+//! Jobs of random size, placement and calls, in which one rank is killed, stopped, or disagrees.
+//!
+//! `CHAOS_JOBS=2000` runs more of them, and `CHAOS_JOBS=17..18` one again.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use allfold::{
+    DataType,
+    raw::{Kind, Operator},
+};
+
+use crate::harness::{Case, Placement, Program, Random, Rank, now, raise};
+
+const TIMEOUT: &str = "4s";
+const HANG: Duration = Duration::from_secs(40);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Kill,
+    Stop,
+    Mismatch,
+}
+
+#[derive(Debug)]
+struct Scenario {
+    placement: Placement,
+    size: usize,
+    fault: Fault,
+    culprit: usize,
+    /// The number of the call at which the fault begins.
+    call: usize,
+    /// How long after that a signal comes.
+    delay: Duration,
+}
+
+impl Scenario {
+    fn draw(random: &mut Random) -> Self {
+        let hosts = Placement::Hosts(random.pick(&["aabbcc", "abbbcd", "ababab", "abcabc"]));
+        let size = 2 + random.below(5);
+        Self {
+            placement: random.pick(&[Placement::Shm, Placement::Network, hosts]),
+            size,
+            fault: random.pick(&[Fault::Kill, Fault::Stop, Fault::Mismatch]),
+            culprit: random.below(size),
+            call: random.below(12),
+            delay: Duration::from_micros(random.below(3000) as u64),
+        }
+    }
+}
+
+/// A call that differs from `case` in one argument that counts.
+fn altered(case: Case, random: &mut Random, size: usize) -> Case {
+    loop {
+        let other = Case::draw(random, size, 21);
+        let altered = match random.below(5) {
+            0 => Case {
+                kind: other.kind,
+                count: if other.kind == Kind::Barrier { 0 } else { case.count },
+                ..case
+            },
+            1 if case.kind != Kind::Barrier => Case { count: other.count, ..case },
+            2 if case.kind.reduces() => Case { data_type: random.pick(&DataType::ALL), ..case },
+            3 if case.kind.reduces() => Case { operator: random.pick(&Operator::ALL), ..case },
+            4 if case.kind.has_root() => Case { root: other.root, ..case },
+            _ => case,
+        };
+        if altered != case {
+            return altered;
+        }
+    }
+}
+
+fn play(rank: &Rank) {
+    let mut random = Random(rank.argument.parse().unwrap());
+    let scenario = Scenario::draw(&mut random);
+    let world = rank.join();
+    rank.report("joined", "");
+    (0..rank.size).for_each(|other| _ = rank.wait_for("joined", other));
+    for call in 0.. {
+        let mut case = Case::draw(&mut random, rank.size, 21);
+        if call == scenario.call && rank.rank == scenario.culprit {
+            let signal = if scenario.fault == Fault::Kill { libc::SIGKILL } else { libc::SIGSTOP };
+            rank.report("fault", (now() + scenario.delay).as_micros());
+            if scenario.fault == Fault::Mismatch {
+                case = altered(case, &mut Random(random.0), rank.size);
+            } else {
+                thread::spawn(move || {
+                    thread::sleep(scenario.delay);
+                    raise(signal);
+                });
+            }
+        }
+        match case.run(&world) {
+            Ok(true) => {}
+            Ok(false) => rank.report("wrong", format!("{case:?}")),
+            Err(error) => return rank.report_error(&error),
+        }
+    }
+}
+
+/// Runs one job. Gives how long the last rank took to hear of the fault, or what went wrong.
+fn judge(
+    program: &Program,
+    seed: u64,
+    scenario: &Scenario,
+) -> Result<Duration, (&'static str, String)> {
+    let Scenario { placement, size, fault, culprit, .. } = *scenario;
+    let timeout = if fault == Fault::Stop { TIMEOUT } else { "off" };
+    let mut job = program.launch(placement, size, seed).env("ALLFOLD_TIMEOUT", timeout).start();
+    let told: Vec<_> =
+        (0..size).filter(|&rank| rank != culprit || fault == Fault::Mismatch).collect();
+    let start = Instant::now();
+    let silent = job.until("the errors", |job| {
+        let silent = told.iter().find(|rank| job.folder.peek(&format!("error-{rank}")).is_none());
+        (silent.is_none() || start.elapsed() > HANG).then_some(silent)
+    });
+    if let Some(case) = (0..size).find_map(|rank| job.folder.peek(&format!("wrong-{rank}"))) {
+        return Err(("wrong successes", case));
+    }
+    if let Some(rank) = silent {
+        return Err(("hangs", format!("rank {rank}")));
+    }
+    let errors: Vec<_> = told.iter().map(|&rank| job.error(rank)).collect();
+    let kind = ["Remote", "Timeout", "Disagreement"][fault as usize];
+    for error in &errors {
+        let named = error.message.contains(&format!("process {})", job.pid(culprit)));
+        if error.kind != kind || !named || (fault != Fault::Mismatch && error.rank != Some(culprit))
+        {
+            return Err(("culprits not named", format!("{error:?}")));
+        }
+    }
+    let began = Duration::from_micros(job.report("fault", culprit).parse().unwrap());
+    Ok(errors.iter().map(|error| error.time.saturating_sub(began)).max().unwrap())
+}
+
+#[test]
+fn no_hang_no_wrong_success_and_the_culprit_is_named() {
+    let program = Program::new(play);
+    let jobs = env::var("CHAOS_JOBS").unwrap_or("30".into());
+    let (first, end) = jobs.split_once("..").unwrap_or(("0", &jobs));
+    let (next, end) = (AtomicU64::new(first.parse().unwrap()), end.parse::<u64>().unwrap());
+    let (delays, faults) = (Mutex::new(BTreeMap::<_, Vec<_>>::new()), Mutex::new(Vec::new()));
+    let work = || {
+        while let Some(seed) = Some(next.fetch_add(1, Relaxed)).filter(|&seed| seed < end) {
+            let scenario = Scenario::draw(&mut Random(seed));
+            match judge(&program, seed, &scenario) {
+                Ok(delay) => delays.lock().unwrap().entry(scenario.fault).or_default().push(delay),
+                Err((fault, detail)) => {
+                    eprintln!("job {seed}, {scenario:?}: {detail}");
+                    faults.lock().unwrap().push(fault);
+                }
+            }
+        }
+    };
+    // Most of a job's time is spent waiting for a timeout.
+    thread::scope(|scope| (0..6).for_each(|_| _ = scope.spawn(work)));
+    for (fault, mut delays) in delays.into_inner().unwrap() {
+        delays.sort();
+        let (jobs, median, worst) =
+            (delays.len(), delays[delays.len() / 2], delays[delays.len() - 1]);
+        println!(
+            "{fault:?}: {jobs} jobs; all ranks knew after {median:.1?} (median), {worst:.1?} (worst)"
+        );
+    }
+    let faults = faults.into_inner().unwrap();
+    for name in ["hangs", "wrong successes", "culprits not named"] {
+        println!("{name}: {}", faults.iter().filter(|&&fault| fault == name).count());
+    }
+    assert!(faults.is_empty());
+}

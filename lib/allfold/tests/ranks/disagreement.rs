@@ -1,0 +1,116 @@
+//! Ranks that disagree about a call are told so within two seconds, with both sets of arguments.
+
+use std::time::Duration;
+
+use allfold::{
+    Communicator, DataType, Error,
+    raw::{Kind, Operator},
+};
+
+use crate::harness::{Case, Job, Placement, Program, SLACK, assert_contains, now};
+
+const USUAL: Case = Case {
+    kind: Kind::AllReduce,
+    data_type: DataType::Float32,
+    operator: Operator::Sum,
+    count: 1000,
+    root: 0,
+    seed: 1,
+};
+const BROADCAST: Case = Case { kind: Kind::Broadcast, count: 1, ..USUAL };
+const GATHER: Case = Case { kind: Kind::Gather, ..BROADCAST };
+
+/// What most ranks call, what the last rank calls, and the words for the two.
+const DISAGREEMENTS: [(Case, Case, [&str; 2]); 8] = [
+    (USUAL, Case { count: 1001, ..USUAL }, ["of 1000 float32", "of 1001 float32"]),
+    (USUAL, Case { count: 0, ..USUAL }, ["of 1000 float32", "of 0 float32"]),
+    (USUAL, Case { count: 1 << 21, ..USUAL }, ["of 1000 float32", "of 2097152 float32"]),
+    (USUAL, Case { data_type: DataType::Int32, ..USUAL }, ["1000 float32", "1000 int32"]),
+    (USUAL, Case { operator: Operator::Max, ..USUAL }, ["(sum)", "(max)"]),
+    (USUAL, Case { kind: Kind::AllGather, ..USUAL }, ["all-reduce of", "all-gather of"]),
+    // Each waits for the other, and no data moves.
+    (Case { root: 2, ..BROADCAST }, BROADCAST, ["root 2", "root 0"]),
+    (GATHER, BROADCAST, ["gather of 4 bytes", "broadcast of 4 bytes"]),
+];
+
+/// A rank that only sent may have finished its call. Then the next one tells it.
+fn first_error(world: &Communicator, outcome: allfold::Result<()>) -> Error {
+    outcome.and_then(|()| world.barrier()).unwrap_err()
+}
+
+#[track_caller]
+fn expect_disagreement(job: &mut Job, rank: usize, parts: &[&str]) {
+    let start = Duration::from_micros(job.report("calling", rank).parse().unwrap());
+    let error = job.error(rank);
+    assert_eq!(error.kind, "Disagreement", "rank {rank}: {error:?}");
+    assert_contains(&error.message, parts);
+    assert!(error.time < start + Duration::from_secs(2) + SLACK);
+}
+
+#[test]
+fn every_argument_is_compared() {
+    let program = Program::new(|rank| {
+        let (most, last, _) = DISAGREEMENTS[rank.argument.parse::<usize>().unwrap()];
+        let world = rank.join();
+        (0..5).for_each(|_| world.barrier().unwrap());
+        rank.report("calling", now().as_micros());
+        let outcome = if rank.rank == 2 { last } else { most }.run(&world);
+        let error = first_error(&world, outcome.map(|right| assert!(right, "a wrong success")));
+        assert_eq!(error.kind().nccl_code(), 5);
+        rank.report_error(&error);
+    });
+    for placement in Placement::LINKS {
+        for (index, (.., [most, last])) in DISAGREEMENTS.into_iter().enumerate() {
+            let mut job = program.launch(placement, 3, index).start();
+            (0..3).for_each(|rank| {
+                expect_disagreement(&mut job, rank, &["call 5", "rank 2 (", most, last])
+            });
+        }
+    }
+}
+
+#[test]
+fn a_receive_must_be_as_long_as_its_send() {
+    let program = Program::new(|rank| {
+        let (world, len) = (rank.join(), rank.argument.parse::<usize>().unwrap());
+        let mut memory = vec![7u8; len + 64];
+        rank.report("calling", now().as_micros());
+        let error = match rank.rank {
+            0 => first_error(&world, world.send(&[1u8; 100], 1)),
+            _ => world.receive(&mut memory[..len], 0).unwrap_err(),
+        };
+        assert_eq!(memory[len..], [7; 64]);
+        rank.report_error(&error);
+    });
+    for placement in Placement::LINKS {
+        for len in [0, 99, 101, 5 << 20] {
+            let mut job = program.launch(placement, 2, len).start();
+            let parts = ["of 100 bytes", &format!("of {len} bytes")];
+            (0..2).for_each(|rank| expect_disagreement(&mut job, rank, &parts));
+        }
+    }
+}
+
+#[test]
+fn it_is_found_when_the_other_rank_has_moved_on_or_left() {
+    let program = Program::new(|rank| {
+        let world = rank.join();
+        if rank.rank == 2 {
+            rank.wait_for("done", 1);
+            rank.report("calling", now().as_micros());
+            return rank.report_error(&Case { root: 1, ..BROADCAST }.run(&world).unwrap_err());
+        }
+        (0..2).for_each(|_| BROADCAST.check(&world));
+        if rank.argument == "left" {
+            drop(world);
+        }
+        rank.report("done", "");
+        rank.linger();
+    });
+    for placement in Placement::LINKS {
+        for way in ["moved on", "left"] {
+            let mut job = program.launch(placement, 3, way).start();
+            expect_disagreement(&mut job, 2, &["call 0", "root 0", "root 1"]);
+        }
+    }
+}

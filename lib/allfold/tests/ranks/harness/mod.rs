@@ -1,0 +1,134 @@
+//! Runs a closure as every rank of a job.
+//!
+//! A rank's process is this test program again, running only the test that started it. There
+//! [`Program::new`] runs the closure and exits, so a test makes its program before anything else.
+
+mod case;
+mod folder;
+mod job;
+
+use std::{
+    env, process, thread,
+    time::{Duration, SystemTime},
+};
+
+use allfold::{Builder, Communicator, Error};
+
+pub(crate) use self::{
+    case::{Case, Random},
+    folder::Folder,
+    job::{Job, Launch, Placement},
+};
+
+/// What a bound on a time is stretched by, so that it holds on a machine that is overloaded.
+pub(crate) const SLACK: Duration = Duration::from_secs(8);
+
+const IDENTITY: &str = "RANKS_TEST_IDENTITY";
+
+/// What a rank's closure is given.
+pub(crate) struct Rank {
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    /// What the test passed to [`Program::launch`].
+    pub(crate) argument: String,
+    pub(crate) folder: Folder,
+}
+
+impl Rank {
+    pub(crate) fn join(&self) -> Communicator {
+        self.try_join(Communicator::builder()).unwrap()
+    }
+
+    pub(crate) fn try_join(&self, builder: Builder) -> allfold::Result<Communicator> {
+        builder.from_store(&self.folder, "id", self.rank, self.size)
+    }
+
+    /// Leaves a note that the test and the other ranks can wait for.
+    pub(crate) fn report(&self, key: &str, text: impl ToString) {
+        self.folder.put(&format!("{key}-{}", self.rank), text.to_string().as_bytes());
+    }
+
+    pub(crate) fn wait_for(&self, key: &str, rank: usize) -> String {
+        self.folder.text(&format!("{key}-{rank}"))
+    }
+
+    /// Reports an error for [`Job::error`].
+    pub(crate) fn report_error(&self, error: &Error) {
+        let (time, kind, rank) = (now().as_micros(), error.kind(), error.rank());
+        self.report("error", format!("{time}\n{kind:?}\n{rank:?}\n{error}"));
+    }
+
+    /// Stays until the test ends the process.
+    pub(crate) fn linger(&self) -> ! {
+        loop {
+            thread::park();
+        }
+    }
+}
+
+/// The closure that a test's ranks run.
+pub(crate) struct Program {
+    test: String,
+}
+
+impl Program {
+    pub(crate) fn new(body: impl Fn(&Rank) + Sync) -> Self {
+        let Ok(identity) = env::var(IDENTITY) else {
+            return Self { test: thread::current().name().expect("tests are named").into() };
+        };
+        let [ranks, size, folder, argument] = identity.splitn(4, '\n').collect::<Vec<_>>()[..]
+        else {
+            panic!("{IDENTITY} is {identity:?}");
+        };
+        // A rank that fails must not leave the other threads of its process waiting.
+        let print = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            print(panic);
+            process::exit(101)
+        }));
+        thread::scope(|scope| {
+            for rank in ranks.split(',') {
+                let (rank, size) = (rank.parse().unwrap(), size.parse().unwrap());
+                let rank =
+                    Rank { rank, size, argument: argument.into(), folder: Folder(folder.into()) };
+                let body = &body;
+                scope.spawn(move || body(&rank));
+            }
+        });
+        // It shows that the closure ran, whatever became of the test's name.
+        eprintln!("{}", job::FINISHED);
+        process::exit(0)
+    }
+
+    pub(crate) fn launch(
+        &self,
+        placement: Placement,
+        size: usize,
+        argument: impl ToString,
+    ) -> Launch {
+        Launch::new(&self.test, placement, size, argument.to_string())
+    }
+
+    /// Runs one process, for a closure that makes its own ranks, once on each kind of link.
+    pub(crate) fn run_alone(&self) {
+        Placement::LINKS.iter().for_each(|&placement| self.launch(placement, 1, "").run());
+    }
+}
+
+/// A time that processes can compare.
+pub(crate) fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap()
+}
+
+/// Sends this process a signal.
+pub(crate) fn raise(signal: i32) {
+    // SAFETY: it takes no pointer.
+    assert_eq!(unsafe { libc::kill(libc::getpid(), signal) }, 0);
+}
+
+#[track_caller]
+pub(crate) fn assert_contains(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
+}

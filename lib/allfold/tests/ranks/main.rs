@@ -1,0 +1,17 @@
+//! The library as its users meet it: real ranks, in processes and threads, over real links.
+//!
+//! Ranks on different "hosts" talk over TCP on loopback. With `ALLFOLD_TRANSPORT=rdma` in the
+//! environment they use RDMA instead.
+
+mod arguments;
+mod chaos;
+mod collectives;
+mod death;
+mod disagreement;
+mod fork;
+mod guest;
+mod harness;
+mod joining;
+mod stalls;
+mod subsets;
+mod threads;

@@ -1,0 +1,107 @@
+//! Split, and shrink with and without a failure.
+
+use allfold::{Communicator, ErrorKind};
+
+use crate::harness::{Case, Placement, Program, Random, raise};
+
+/// Checks that `world` works, and returns the `label` of each of its ranks.
+fn members(world: &Communicator, label: usize) -> Vec<u64> {
+    let mut random = Random(3);
+    (0..10).for_each(|_| Case::draw(&mut random, world.size(), 18).check(world));
+    let mut labels = vec![0; world.size()];
+    world.all_gather(&[label as u64], &mut labels).unwrap();
+    labels
+}
+
+#[test]
+fn split_groups_by_colour_and_orders_by_key_then_rank() {
+    let program = Program::new(|rank| {
+        let world = rank.join();
+        let colors = [Some(7), Some(u32::MAX), Some(7), None, Some(7), Some(0)];
+        let part = world.split(colors[rank.rank], [5, 0, -1, 0, 5, 0][rank.rank]).unwrap();
+        let expected = [&[2, 0, 4][..], &[1], &[2, 0, 4], &[], &[2, 0, 4], &[5]][rank.rank];
+        assert_eq!(members(&world, rank.rank), [0, 1, 2, 3, 4, 5]);
+        drop(world);
+        let nested = part.map(|part| part.duplicate().unwrap());
+        assert_eq!(nested.map(|it| members(&it, rank.rank)).unwrap_or_default(), expected);
+    });
+    for placement in [Placement::Threads, Placement::Network, Placement::Hosts("aabbcc")] {
+        program.launch(placement, 6, "").run();
+    }
+}
+
+#[test]
+fn survivors_shrink_and_carry_on_after_each_death() {
+    let program = Program::new(|rank| {
+        let mut world = rank.join();
+        let mut alive = vec![0, 1, 2, 3, 4];
+        for (victim, abort) in [(0, false), (3, true), (1, false)] {
+            if rank.rank as u64 == victim {
+                alive
+                    .iter()
+                    .filter(|&&it| it != victim)
+                    .for_each(|&it| _ = rank.wait_for(&format!("ready{victim}"), it as usize));
+                raise(libc::SIGKILL);
+            }
+            rank.report(&format!("ready{victim}"), "");
+            let dead = world.barrier().unwrap_err().rank().unwrap();
+            assert_eq!(alive.remove(dead), victim);
+            abort.then(|| world.abort());
+            world = world.shrink(&[dead]).unwrap();
+            assert_eq!(members(&world, rank.rank), alive);
+        }
+    });
+    for placement in [Placement::Shm, Placement::Network, Placement::Hosts("aabbc")] {
+        let mut job = program.launch(placement, 5, "").start();
+        assert!(job.exit_of(2).success() && job.exit_of(4).success());
+    }
+}
+
+#[test]
+fn shrink_needs_nothing_from_a_stopped_rank_and_leaves_the_parent_working() {
+    let program = Program::new(|rank| {
+        let world = rank.join();
+        world.barrier().unwrap();
+        if rank.rank == 0 {
+            rank.report("stopping", "");
+            raise(libc::SIGSTOP);
+        } else {
+            rank.wait_for("stopping", 0);
+            assert_eq!(members(&world.shrink(&[0, 0]).unwrap(), rank.rank), [1, 2, 3]);
+            rank.report("shrunk", "");
+        }
+        assert_eq!(members(&world, rank.rank), [0, 1, 2, 3]);
+        rank.report("done", "");
+    });
+    for placement in Placement::LINKS {
+        let mut job = program.launch(placement, 4, "").start();
+        (1..4).for_each(|rank| _ = job.report("shrunk", rank));
+        job.until("rank 0 to go on", |job| {
+            job.signal(0, libc::SIGCONT);
+            job.folder.peek("done-0")
+        });
+        job.finish();
+    }
+}
+
+#[test]
+fn a_shrink_that_keeps_a_dead_rank_names_it_and_can_be_made_again() {
+    let program = Program::new(|rank| {
+        let (world, second) = (rank.join(), rank.argument.parse().unwrap());
+        rank.report("joined", "");
+        if rank.rank == 3 || rank.rank == second {
+            (0..4).for_each(|other| _ = rank.wait_for("joined", other));
+            raise(libc::SIGKILL);
+        }
+        world.barrier().unwrap_err();
+        let error = world.shrink(&[3]).unwrap_err();
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::Remote, Some(second)), "{error}");
+        assert_eq!(
+            members(&world.shrink(&[3, second]).unwrap(), rank.rank),
+            if second == 2 { [0, 1] } else { [1, 2] }
+        );
+    });
+    for second in [0, 2] {
+        assert!(program.launch(Placement::Shm, 4, second).start().exit_of(1).success());
+    }
+}
