@@ -1,7 +1,7 @@
 //! `allfold check`: its exit statuses, its JSON, and the search, which depends on the environment.
 
 #[path = "../../../check/tests/check/fixture.rs"]
-mod fixture;
+pub(crate) mod fixture;
 
 use std::path::Path;
 use std::process::Command;
