@@ -99,8 +99,6 @@ functions! {
 
     allocate = "cuMemAlloc_v2"(address: *mut CUdeviceptr, bytes: usize);
     free = "cuMemFree_v2"(address: CUdeviceptr);
-    allocate_pinned = "cuMemHostAlloc"(address: *mut *mut u8, bytes: usize, flags: c_uint);
-    free_pinned = "cuMemFreeHost"(address: *mut u8);
     pin = "cuMemHostRegister_v2"(address: *mut u8, bytes: usize, flags: c_uint);
     unpin = "cuMemHostUnregister"(address: *mut u8);
     pinned_address = "cuMemHostGetDevicePointer_v2"(device: *mut CUdeviceptr, host: *mut u8, flags: c_uint);

@@ -1,17 +1,16 @@
-//! Memory that kernels reach, in four kinds that each give themselves back when dropped.
+//! Memory that kernels reach, in three kinds that each give themselves back when dropped.
 //!
 //! Giving memory back can wait for every running kernel, so it happens on the engine's own thread.
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use allfold_net::SharedMemory;
-use cudarc::driver::sys::{
-    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTREGISTER_DEVICEMAP, CUipcMem_flags, CUipcMemHandle,
-};
+use cudarc::driver::sys::{CU_MEMHOSTREGISTER_DEVICEMAP, CUipcMem_flags, CUipcMemHandle};
 
 use crate::driver::output;
+use crate::geometry::PAGE;
 use crate::{Gpu, Result};
 
 /// What another process needs to map an allocation.
@@ -74,14 +73,16 @@ impl Drop for Import {
 }
 
 /// Host memory, zeroed at first, that the GPU reads and writes too.
+///
+/// The mapping is ours, not the driver's, which would take it from under our threads when the
+/// program resets the device or exits.
 pub(crate) struct Pinned {
     gpu: Gpu,
     host: *mut u8,
     len: usize,
     /// Where kernels find it.
     pub address: u64,
-    /// The segment that this is a part of, unless the driver allocated it.
-    shared: Option<Arc<SharedMemory>>,
+    _mapping: Arc<SharedMemory>,
 }
 
 // SAFETY: it owns plain memory, and hands out only atomics and raw pointers.
@@ -91,19 +92,14 @@ unsafe impl Sync for Pinned {}
 
 impl Pinned {
     pub(crate) fn new(gpu: &Gpu, len: usize) -> Result<Self> {
-        let _inside = gpu.enter()?;
-        // SAFETY: the pointer is to a local, and the allocation is `len` bytes long.
-        let host = unsafe {
-            let host = output(ptr::null_mut(), |host| {
-                gpu.driver.allocate_pinned(host, len, CU_MEMHOSTALLOC_DEVICEMAP)
-            })?;
-            host.write_bytes(0, len);
-            host
-        };
-        Self { gpu: gpu.clone(), host, len, address: 0, shared: None }.mapped()
+        let len = len.next_multiple_of(PAGE as usize);
+        let segment = SharedMemory::new(len)?;
+        // A second mapping holds no descriptor open.
+        let mapping = SharedMemory::map(segment.descriptor().expect("a new segment has one"))?;
+        Self::of_shared(gpu, &Arc::new(mapping), 0, len)
     }
 
-    /// Pins whole pages of a segment that other processes map too.
+    /// Pins whole pages of a segment that other processes may map too.
     pub(crate) fn of_shared(
         gpu: &Gpu,
         shared: &Arc<SharedMemory>,
@@ -119,14 +115,11 @@ impl Pinned {
         let host = shared.as_ptr().wrapping_add(offset);
         // SAFETY: the range lies in the mapping, which is kept.
         unsafe { gpu.driver.pin(host, len, CU_MEMHOSTREGISTER_DEVICEMAP) }?;
-        Self { gpu: gpu.clone(), host, len, address: 0, shared: Some(Arc::clone(shared)) }.mapped()
-    }
-
-    fn mapped(mut self) -> Result<Self> {
-        // SAFETY: the pointer is to a local, and the memory is pinned.
-        self.address =
-            output(0, |address| unsafe { self.gpu.driver.pinned_address(address, self.host, 0) })?;
-        Ok(self)
+        let mut pinned =
+            Self { gpu: gpu.clone(), host, len, address: 0, _mapping: Arc::clone(shared) };
+        // SAFETY: the pointer is to a field, and the memory is pinned.
+        unsafe { gpu.driver.pinned_address(&mut pinned.address, host, 0) }?;
+        Ok(pinned)
     }
 
     /// The start of `len` bytes at `offset`.
@@ -149,14 +142,7 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        let driver = self.gpu.driver;
-        // SAFETY: the memory was allocated or pinned by this value.
-        let _ = self.gpu.enter().and_then(|_inside| unsafe {
-            if self.shared.is_some() {
-                driver.unpin(self.host)
-            } else {
-                driver.free_pinned(self.host)
-            }
-        });
+        // SAFETY: this value pinned the memory.
+        let _ = self.gpu.enter().and_then(|_inside| unsafe { self.gpu.driver.unpin(self.host) });
     }
 }

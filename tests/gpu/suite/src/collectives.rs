@@ -1,0 +1,139 @@
+//! Every call gives the host's bits.
+
+use allfold::cudarc::driver::{CudaSlice, result};
+use allfold::raw::{self, Kind, Operator};
+use allfold::{DataType, ReduceOp};
+use anyhow::{Result, ensure};
+
+use crate::case::{self, Case};
+use crate::rank::{ARENA_BYTES, Rank};
+
+/// The safe interface, against arithmetic that needs no reference.
+pub(crate) fn slices(rank: &mut Rank) -> Result<()> {
+    let (index, ranks) = (rank.world.rank() as u8, rank.world.size() as u8);
+    rank.arena.upload(&[index + 1; 1000])?;
+    let (input, mut output) = rank.arena.memory.split_at_mut(1000);
+    rank.world.all_reduce(&input, &mut output.slice_mut(..1000), ReduceOp::Sum)?;
+    rank.world.wait()?;
+    rank.arena.expect(&[[index + 1; 1000], [ranks * (ranks + 1) / 2; 1000]].concat())
+}
+
+/// Every type and operator in each reducing collective, by the small kernel and by the large one.
+pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
+    let ranks = rank.world.size();
+    for (data_type, operator) in DataType::ALL
+        .into_iter()
+        .flat_map(|data_type| Operator::ALL.map(|operator| (data_type, operator)))
+    {
+        let kinds = [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter];
+        let sizes =
+            kinds.into_iter().flat_map(|kind| [(kind, 4000), (kind, (2200 << 10) / ranks.max(2))]);
+        for (kind, bytes) in sizes {
+            let (count, root, in_place) = (
+                bytes / data_type.size() + rank.shared.usize(..9),
+                rank.shared.usize(..ranks),
+                rank.shared.bool(),
+            );
+            rank.check(&[Case { kind, count, data_type, operator, rank: root, in_place }])?;
+        }
+    }
+    Ok(())
+}
+
+/// Any collective, length and alignment, alone and in groups.
+pub(crate) fn random_calls(rank: &mut Rank) -> Result<()> {
+    let ranks = rank.world.size();
+    rank.check(&[Case::sum(0)])?;
+    // Long enough for every channel to take several rounds in any mode.
+    rank.check(&[Case::sum((100 << 20) / 4 / ranks.div_ceil(2) + 1)])?;
+    for _ in 0..rank.cases {
+        let (calls, most) = if rank.shared.u8(..4) == 0 { (3, 2 << 20) } else { (1, 16 << 20) };
+        let cases: Vec<_> =
+            (0..calls).map(|_| Case::random(&mut rank.shared, ranks, most)).collect();
+        rank.check(&cases)?;
+    }
+    Ok(())
+}
+
+/// Groups of sends and receives between any ranks, oneself too, up to more than one launch holds.
+pub(crate) fn transfers(rank: &mut Rank) -> Result<()> {
+    let (own, ranks) = (rank.world.rank(), rank.world.size());
+    for round in 0..rank.cases.div_ceil(4) {
+        let (pairs, most) =
+            [(1, 64 << 20), (ranks * ranks, 4 << 20), (50 * ranks, 64 << 10)][round % 3];
+        let mut cases = vec![Case::sum(3); round % 2];
+        for _ in 0..pairs {
+            let (from, to, bytes) = (
+                rank.shared.usize(..ranks),
+                rank.shared.usize(..ranks),
+                case::length(&mut rank.shared, most),
+            );
+            cases.extend((to == own).then(|| Case::transfer(Kind::Receive, from, bytes)));
+            cases.extend((from == own).then(|| Case::transfer(Kind::Send, to, bytes)));
+        }
+        rank.check(&cases)?;
+    }
+    Ok(())
+}
+
+/// With every rank's buffers registered, then with every other rank's.
+pub(crate) fn registered(rank: &mut Rank) -> Result<()> {
+    let start = rank.arena.base as *mut u8;
+    for registers in [true, rank.world.rank().is_multiple_of(2)] {
+        if registers {
+            // SAFETY: the arena outlives the communicator.
+            unsafe { raw::register(&rank.world, start, ARENA_BYTES) }?;
+        }
+        rank.world.barrier()?;
+        random_calls(rank)?;
+        raw::deregister(&rank.world, start)?;
+        rank.world.barrier()?;
+    }
+    Ok(())
+}
+
+/// Offsets past 2^32, where a 32-bit one would land on the other value.
+pub(crate) fn past_four_gibibytes(rank: &mut Rank) -> Result<()> {
+    const HEAD: usize = 1 << 32;
+    const LEN: usize = HEAD + (1 << 20) + 3;
+    let (world, stream) = (&rank.world, &rank.arena.stream);
+    let (index, ranks) = (world.rank(), world.size());
+    // SAFETY: it is filled before it is read.
+    let mut buffer: CudaSlice<u8> =
+        unsafe { stream.upgrade_device_ptr(result::malloc_sync(LEN)?, LEN) };
+    let fill = |buffer: &mut CudaSlice<u8>, head: u8, tail: u8| -> Result<()> {
+        let start = allfold::cudarc::driver::DevicePtrMut::device_ptr_mut(buffer, stream).0;
+        // SAFETY: both ranges lie in the buffer.
+        unsafe {
+            result::memset_d8_async(start, head, HEAD, stream.cu_stream())?;
+            result::memset_d8_async(start + HEAD as u64, tail, LEN - HEAD, stream.cu_stream())?;
+        }
+        stream.synchronize()?;
+        Ok(world.barrier()?)
+    };
+    let expect = |buffer: &CudaSlice<u8>, head: u8, tail: u8| -> Result<()> {
+        world.wait()?;
+        for (range, value) in
+            [(0..2 << 20, head), (HEAD - (2 << 20)..HEAD, head), (HEAD..LEN, tail)]
+        {
+            let found = stream.clone_dtoh(&buffer.slice(range.clone()))?;
+            stream.synchronize()?;
+            ensure!(found.iter().all(|&byte| byte == value), "bytes {range:?} are not all {value}");
+        }
+        Ok(())
+    };
+    fill(&mut buffer, 1, 3)?;
+    world.all_reduce_in_place(&mut buffer, ReduceOp::Sum)?;
+    expect(&buffer, ranks as u8, 3 * ranks as u8)?;
+    fill(&mut buffer, 10 + index as u8, 30 + index as u8)?;
+    match index {
+        0 => world.send(&buffer, 1)?,
+        1 => world
+            .receive(&mut buffer, 0)
+            .map_err(Into::into)
+            .and_then(|()| expect(&buffer, 10, 30))?,
+        _ => {}
+    }
+    world.wait()?;
+    Ok(world.barrier()?)
+}

@@ -1,0 +1,154 @@
+//! Faults end in an error that names the cause, soon, and leave NaN where no result was computed.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{process, thread};
+
+use allfold::cudarc::driver::result::mem_get_info;
+use allfold::raw::Kind;
+use allfold::{Communicator, DataType, Error, ErrorKind};
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::case::Case;
+use crate::ordering::capture;
+use crate::rank::{Rank, on, run};
+
+const SMALL: Case = Case::sum(100);
+const LARGE: Case = Case::sum(2 << 20);
+
+/// Queues `case` on `world`, directly or as a graph, does `meanwhile`, and returns how it ended.
+fn attempt(
+    rank: &mut Rank,
+    world: &Communicator,
+    case: Case,
+    replayed: bool,
+    meanwhile: impl FnOnce(),
+) -> Result<(Error, Duration)> {
+    let image = rank.image(&[case]);
+    rank.arena.upload(&image.bytes)?;
+    let launch = || run(world, image.calls(rank.arena.base), on(&rank.arena.stream));
+    let graph = replayed.then(|| capture(&rank.arena.stream, launch)).transpose()?;
+    let start = Instant::now();
+    let launched = match &graph {
+        Some(graph) => Ok(graph.launch()?),
+        None => launch(),
+    };
+    meanwhile();
+    let Err(error) = launched.clone().and_then(|()| world.wait()) else {
+        bail!("{case:?} succeeded")
+    };
+    let found = rank.arena.download(image.bytes.len())?;
+    let output = image.calls(0).next().context("there is a call")?.output as usize;
+    let spoilt =
+        found[output..][..case.count * case.data_type.size()].iter().all(|&byte| byte == 0xFF);
+    ensure!(spoilt || launched.is_err(), "{case:?} failed, but its output is not all 0xFF");
+    Ok((error, start.elapsed()))
+}
+
+pub(crate) fn disagreement(rank: &mut Rank) -> Result<()> {
+    let is_last = rank.world.rank() + 1 == rank.world.size();
+    let integers = |case| Case { data_type: DataType::Int32, ..case };
+    let pairs = [
+        (SMALL, integers(SMALL)),
+        (LARGE, integers(LARGE)),
+        (SMALL, LARGE),
+        (SMALL, Case::sum(101)),
+    ];
+    for (index, (usual, odd)) in pairs.into_iter().enumerate() {
+        let world = rank.world.duplicate()?;
+        let (error, took) =
+            attempt(rank, &world, if is_last { odd } else { usual }, index % 2 == 1, || {})?;
+        let text = error.to_string();
+        ensure!(
+            text.contains("call 0")
+                && text.contains(&usual.count.to_string())
+                && text.contains(&odd.count.to_string()),
+            "{text}"
+        );
+        ensure!(took < Duration::from_secs(2), "{text}: after {took:?}");
+        rank.world.barrier()?;
+    }
+
+    let world = rank.world.duplicate()?;
+    if world.rank() == 0 {
+        let (error, _) =
+            attempt(rank, &world, Case::transfer(Kind::Receive, 1, 1000), false, || {})?;
+        ensure!(
+            error.kind() == ErrorKind::Disagreement && error.to_string().contains("2000 bytes"),
+            "{error}"
+        );
+    } else if world.rank() == 1 {
+        run(
+            &world,
+            rank.image(&[Case::transfer(Kind::Send, 0, 2000)]).calls(rank.arena.base),
+            on(&rank.arena.stream),
+        )?;
+    }
+    Ok(rank.world.barrier()?)
+}
+
+/// Rank 0 waits alone, and gives up without any peer's help.
+pub(crate) fn abort(rank: &mut Rank) -> Result<()> {
+    for (case, replayed) in [
+        (SMALL, false),
+        (LARGE, false),
+        (LARGE, true),
+        (Case::transfer(Kind::Receive, 1, 1 << 20), true),
+    ] {
+        let world = rank.world.duplicate()?;
+        if world.rank() == 0 {
+            let abort = || {
+                thread::sleep(Duration::from_millis(100));
+                world.abort();
+            };
+            let (error, took) = attempt(rank, &world, case, replayed, abort)?;
+            ensure!(
+                error.kind() == ErrorKind::Aborted && took < Duration::from_secs(1),
+                "{error}: after {took:?}"
+            );
+        }
+        rank.world.barrier()?;
+    }
+    rank.check(&[SMALL, LARGE])
+}
+
+/// Creating and ending communicators leaves the GPU's free memory as it was. Nothing else may use the GPU.
+pub(crate) fn cycles(rank: &mut Rank) -> Result<()> {
+    let free = |rank: &Rank| -> Result<usize> {
+        rank.world.barrier()?;
+        let (free, _) = mem_get_info()?;
+        rank.world.barrier()?;
+        Ok(free)
+    };
+    let before = free(rank)?;
+    for cycle in 0..rank.cases {
+        let world = rank.world.duplicate()?;
+        if cycle == 0 {
+            let each = (before - free(rank)?) / world.size();
+            ensure!(each <= 64 << 20, "a communicator holds {each} bytes a rank");
+        }
+        if cycle % 2 == 1 {
+            rank.world.barrier()?;
+            world.abort();
+        }
+    }
+    let after = free(rank)?;
+    ensure!(after + (8 << 20) >= before, "free GPU memory fell from {before} to {after} bytes");
+    Ok(())
+}
+
+/// The last rank is killed while the others replay a graph, and they carry on without it.
+pub(crate) fn death(rank: &mut Rank) -> Result<()> {
+    let victim = rank.world.size() - 1;
+    let world = rank.world.duplicate()?;
+    if world.rank() == victim {
+        thread::sleep(Duration::from_millis(500));
+        Command::new("sh").args(["-c", &format!("kill -KILL {}", process::id())]).status()?;
+        bail!("it survived");
+    }
+    let (error, took) = attempt(rank, &world, LARGE, true, || {})?;
+    ensure!(error.kind() == ErrorKind::Remote && error.rank() == Some(victim), "{error}");
+    ensure!(took < Duration::from_millis(1500), "{error}: after {took:?}");
+    rank.world = world.shrink(&[victim])?;
+    rank.check(&[SMALL, LARGE])
+}

@@ -1,0 +1,141 @@
+//! Checks allfold's GPU paths. Every rank makes each call twice, on the host and on the GPU, and
+//! the two must leave the same bytes, in the buffers and around them.
+
+mod case;
+mod collectives;
+mod faults;
+mod one_thread;
+mod ordering;
+mod rank;
+
+use std::io::{Read, Write};
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, io, thread};
+
+use allfold::{Builder, Communicator, UniqueId};
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum};
+
+use crate::rank::Rank;
+
+/// No wait outlasts this, so no check can hang the GPU.
+const TIMEOUT: Duration = Duration::from_secs(20);
+/// The exit status that says "not run", as Automake's does.
+const SKIPPED: u8 = 77;
+
+type Check = fn(&mut Rank) -> Result<()>;
+
+/// In order: `death` ends a rank, so it comes last.
+const CHECKS: &[(&str, Check)] = &[
+    ("slices", collectives::slices),
+    ("reductions", collectives::every_reduction),
+    ("random", collectives::random_calls),
+    ("transfers", collectives::transfers),
+    ("registered", collectives::registered),
+    ("streams", ordering::streams),
+    ("graphs", ordering::graphs),
+    ("subsets", ordering::subsets),
+    ("huge", collectives::past_four_gibibytes),
+    ("disagreement", faults::disagreement),
+    ("abort", faults::abort),
+    ("cycles", faults::cycles),
+    ("death", faults::death),
+];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Layout {
+    Processes,
+    Threads,
+    OneThread,
+}
+
+/// Rank r uses GPU r modulo the number of GPUs.
+#[derive(Parser)]
+struct Args {
+    layout: Layout,
+    ranks: usize,
+    /// The checks to run.
+    #[arg(default_values = ["slices", "reductions", "random", "transfers", "registered", "streams", "graphs", "subsets"])]
+    checks: Vec<String>,
+    /// Gives each run of this many processes a host of its own, so that they meet through proxies.
+    #[arg(long)]
+    per_host: Option<usize>,
+    /// How many seeded cases a check tries.
+    #[arg(long, default_value_t = 100)]
+    cases: usize,
+    /// Set for a child process, which reads the job's id from its standard input.
+    #[arg(long, hide = true)]
+    rank: Option<usize>,
+}
+
+fn builder(rank: usize) -> Result<Builder> {
+    let gpus = allfold::cudarc::driver::CudaContext::device_count()? as usize;
+    Ok(Communicator::builder().gpu(rank % gpus).timeout(Some(TIMEOUT)))
+}
+
+fn run_rank(args: &Args, id: &UniqueId, index: usize) -> Result<()> {
+    let mut rank =
+        Rank::new(|| Ok(builder(index)?.join(id, index, args.ranks)?), index, args.cases)?;
+    for (name, check) in
+        CHECKS.iter().filter(|(name, _)| args.checks.iter().any(|wanted| wanted == name))
+    {
+        let start = Instant::now();
+        if let Err(error) = check(&mut rank) {
+            println!("FAILED {name} on rank {index}: {error:#}");
+            rank.world.abort();
+            return Err(error);
+        }
+        if index == 0 {
+            println!("ok {name} ({:.1?})", start.elapsed());
+        }
+    }
+    Ok(())
+}
+
+fn run_processes(args: &Args, id: &UniqueId) -> Result<()> {
+    let start = |rank: usize| -> Result<_> {
+        let mut command = Command::new(env::current_exe()?);
+        command.args(env::args_os().skip(1)).arg(format!("--rank={rank}")).stdin(Stdio::piped());
+        command.envs(args.per_host.map(|ranks| ("NCCL_HOSTID", format!("host{}", rank / ranks))));
+        let mut child = command.spawn()?;
+        child.stdin.take().expect("it is piped").write_all(&id.to_bytes())?;
+        Ok(child)
+    };
+    let children = (0..args.ranks).map(start).collect::<Result<Vec<_>>>()?;
+    let statuses =
+        children.into_iter().map(|mut child| child.wait()).collect::<io::Result<Vec<_>>>()?;
+    let dies = args.checks.iter().any(|check| check == "death");
+    ensure!(
+        statuses.iter().rev().skip(dies.into()).all(|status| status.success()),
+        "the ranks ended with {statuses:?}"
+    );
+    Ok(())
+}
+
+fn main() -> Result<ExitCode> {
+    let args = Args::parse();
+    let unknown = args.checks.iter().find(|wanted| CHECKS.iter().all(|(name, _)| name != wanted));
+    ensure!(unknown.is_none(), "there is no check {unknown:?}");
+    if let Some(rank) = args.rank {
+        let mut id = Vec::new();
+        io::stdin().read_to_end(&mut id)?;
+        return run_rank(&args, &UniqueId::from_bytes(&id)?, rank).map(|()| ExitCode::SUCCESS);
+    }
+    if Communicator::builder().current_gpu().local(1)?[0].gpu().is_none() {
+        println!("SKIPPED: this machine has no GPU, so nothing was checked");
+        return Ok(SKIPPED.into());
+    }
+    let id = UniqueId::new()?;
+    match args.layout {
+        Layout::Processes => run_processes(&args, &id)?,
+        Layout::OneThread => one_thread::run(args.ranks, args.cases)?,
+        Layout::Threads => thread::scope(|scope| {
+            let (args, id) = (&args, &id);
+            let ranks: Vec<_> =
+                (0..args.ranks).map(|rank| scope.spawn(move || run_rank(args, id, rank))).collect();
+            ranks.into_iter().try_for_each(|rank| rank.join().expect("a rank panicked"))
+        })?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
