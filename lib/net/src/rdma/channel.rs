@@ -8,7 +8,8 @@ use std::{ops::Range, sync::Arc};
 
 use super::{
     inbox::Inbox,
-    verbs::{self, Completion, Device, Endpoint, QueuePair, Region, Remote, Route},
+    pool::Pool,
+    verbs::{self, Completion, Endpoint, QueuePair, Region, Remote, Route},
     window::Window,
     wire::{self, PIECE_BYTES, PREFIX_BYTES, Prefix, RECORDS, REMOTE_BYTES, Ring, Signal},
 };
@@ -39,30 +40,10 @@ pub(super) enum Error {
 
 pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A port's device, and how many more wide rings it may pin.
-pub(super) struct Pool {
-    pub(super) device: Arc<Device>,
-    pub(super) wide_rings: usize,
-}
-
-impl Pool {
-    fn wide_ring(
-        &mut self,
-        make: fn(&Arc<Device>, usize) -> verbs::Result<Region>,
-    ) -> Option<Region> {
-        let ring = match self.wide_rings.checked_sub(1) {
-            Some(rest) => make(&self.device, Ring::Wide.bytes())
-                .inspect(|_| self.wide_rings = rest)
-                .map_err(|error| error.to_string()),
-            None => Err("this lane has pinned its share of memory".to_owned()),
-        };
-        ring.inspect_err(|why| tracing::info!("an RDMA link keeps to its narrow ring: {why}")).ok()
-    }
-}
-
 pub(super) struct Channel {
     /// First, so that the device has stopped before the rings go.
     pair: QueuePair,
+    pool: Arc<Pool>,
     pub(super) inbox: Inbox,
     window: Window,
     narrow: Region,
@@ -70,15 +51,15 @@ pub(super) struct Channel {
     /// The peer's rings, by [`Ring`].
     targets: [Option<Remote>; 2],
     asked_to_widen: bool,
-    probed: bool,
+    probe_arrived: Option<bool>,
     armed: bool,
     posted_credits: usize,
 }
 
 impl Channel {
     /// Makes a channel that is not yet connected, or says why not in words for a user.
-    pub(super) fn new(device: &Arc<Device>, route: Route) -> Result<Self, String> {
-        Self::create(device, route).map_err(|error| match error {
+    pub(super) fn new(pool: &Arc<Pool>, route: Route) -> Result<Self, String> {
+        Self::create(pool, route).map_err(|error| match error {
             verbs::Error::LockedMemory { limit, .. } => {
                 verbs::Error::LockedMemory { bytes: PINNED_BYTES, limit }.to_string()
             }
@@ -86,23 +67,23 @@ impl Channel {
         })
     }
 
-    fn create(device: &Arc<Device>, route: Route) -> verbs::Result<Self> {
+    fn create(pool: &Arc<Pool>, route: Route) -> verbs::Result<Self> {
+        let device = &pool.device;
         let narrow = Region::private(device, SENDING_BYTES)?;
         let inbox = Inbox::new(Region::exposed(device, Ring::Narrow.bytes())?);
         let mut pair = QueuePair::new(device, route, DEPTH as u32)?;
         (0..DEPTH).try_for_each(|_| pair.expect(&narrow, THEIR_GRANT))?;
-        // Its owner may already be on its way to sleep.
-        pair.arm()?;
         Ok(Self {
             pair,
+            pool: Arc::clone(pool),
             inbox,
             window: Window::default(),
             narrow,
             wide: None,
             targets: [None; 2],
             asked_to_widen: false,
-            probed: false,
-            armed: true,
+            probe_arrived: None,
+            armed: false,
             posted_credits: 0,
         })
     }
@@ -117,14 +98,15 @@ impl Channel {
         Ok(self.pair.connect(&endpoint)?)
     }
 
-    /// Sends packets of the largest size, since a switch may drop those and pass small ones.
-    pub(super) fn probe(&mut self) -> Result<()> {
-        let target = self.targets[Ring::Narrow as usize];
-        Ok(self.pair.post((&self.narrow, 0..4096), target, Signal::Probe.encode())?)
-    }
-
-    pub(super) fn is_probed(&self) -> bool {
-        self.probed
+    /// Sends a probe the first time, and says whether it has arrived. It fills the largest packet,
+    /// since a switch may drop those and pass small ones.
+    pub(super) fn probe(&mut self) -> Result<bool> {
+        if self.probe_arrived.is_none() {
+            self.probe_arrived = Some(false);
+            let target = self.targets[Ring::Narrow as usize];
+            self.pair.post((&self.narrow, 0..4096), target, Signal::Probe.encode())?;
+        }
+        self.advance().map(|()| self.probe_arrived == Some(true))
     }
 
     fn signal(&mut self, signal: Signal, payload: Range<usize>) -> Result<()> {
@@ -132,33 +114,33 @@ impl Channel {
     }
 
     /// Handles every completion that is there.
-    pub(super) fn advance(&mut self, pool: &mut Pool) -> Result<()> {
+    pub(super) fn advance(&mut self) -> Result<()> {
         while let Some(completion) = self.pair.poll()? {
             self.armed = false;
             match completion {
                 Completion::Sent(immediate) => match Signal::decode(immediate) {
                     Some(Signal::Record(..)) => self.window.sent(),
                     Some(Signal::Credit(_)) => self.posted_credits -= 1,
-                    Some(Signal::Probe) => self.probed = true,
+                    Some(Signal::Probe) => self.probe_arrived = Some(true),
                     _ => {}
                 },
                 Completion::Received(immediate) => {
                     self.pair.expect(&self.narrow, THEIR_GRANT)?;
-                    self.hear(immediate, pool)?;
+                    self.hear(immediate)?;
                 }
             }
         }
         self.give_credit()
     }
 
-    fn hear(&mut self, immediate: u32, pool: &mut Pool) -> Result<()> {
+    fn hear(&mut self, immediate: u32) -> Result<()> {
         let valid = match Signal::decode(immediate) {
             Some(Signal::Record(ring, offset)) => {
                 self.inbox.arrive(ring, offset).is_some_and(|credit| self.window.credit(credit))
             }
             Some(Signal::Credit(records)) => self.window.credit(records),
             Some(Signal::Widen) if self.inbox.wide.is_none() => {
-                self.inbox.wide = pool.wide_ring(Region::exposed);
+                self.inbox.wide = self.pool.wide_ring(Region::exposed);
                 if let Some(ring) = &self.inbox.wide {
                     self.narrow
                         .get_mut(OUR_GRANT)
@@ -189,14 +171,14 @@ impl Channel {
     }
 
     /// Like [`Self::advance`], and the device's descriptor then tells of anything further.
-    pub(super) fn arm(&mut self, pool: &mut Pool) -> Result<()> {
+    pub(super) fn arm(&mut self) -> Result<()> {
         loop {
             if !self.armed {
                 self.pair.arm()?;
                 self.armed = true;
             }
             // A completion found here may have used up the request.
-            self.advance(pool)?;
+            self.advance()?;
             if self.armed {
                 return Ok(());
             }
@@ -222,10 +204,9 @@ impl Channel {
         &mut self,
         header: &Header,
         mut payload: &'a [u8],
-        pool: &mut Pool,
     ) -> Result<Option<&'a [u8]>> {
         if payload.len() > WIDEN_ABOVE && !std::mem::replace(&mut self.asked_to_widen, true) {
-            self.wide = pool.wide_ring(Region::private);
+            self.wide = self.pool.wide_ring(Region::private);
             if self.wide.is_some() {
                 self.signal(Signal::Widen, 0..0)?;
             }

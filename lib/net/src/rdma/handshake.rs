@@ -58,7 +58,7 @@ impl Handshake {
         if self.said == 0 {
             self.say(DETAILS, attempt.prepare());
         }
-        while !is_last(self.heard)
+        while self.is_listening()
             && let Some((kind, body)) = self.read(socket)?
         {
             match (self.heard, kind) {
@@ -77,13 +77,13 @@ impl Handshake {
             }
             self.heard = kind;
         }
-        if self.said == CONNECTED && self.heard != DETAILS {
+        if self.is_probing() {
             match attempt.probe() {
                 Ok(false) => {}
                 outcome => self.say(PROVED, outcome.map(|_| Vec::new())),
             }
         }
-        while !self.unsent.is_empty() {
+        while self.is_speaking() {
             let Some(count) = ready(socket.write(&self.unsent))? else { return Ok(None) };
             self.unsent.drain(..count);
         }
@@ -91,9 +91,16 @@ impl Handshake {
         Ok(over.then(|| self.refusal.take().map_or(Ok(()), Err)))
     }
 
-    /// Whether the socket is awaited for reading, and for writing.
-    pub(super) fn awaits(&self) -> (bool, bool) {
-        (!is_last(self.heard), !self.unsent.is_empty())
+    pub(super) fn is_listening(&self) -> bool {
+        !is_last(self.heard)
+    }
+
+    pub(super) fn is_speaking(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    pub(super) fn is_probing(&self) -> bool {
+        self.said == CONNECTED && self.heard != DETAILS
     }
 
     fn say(&mut self, kind: u8, outcome: Result<Vec<u8>, String>) {

@@ -2,23 +2,27 @@
 
 use std::{path::Path, sync::Arc};
 
+use rustix::event::{EventfdFlags, eventfd};
+
 use super::{
     channel::{Channel, PINNED_BYTES},
     choice::{self, Choice},
     inventory::{self, Adapter, Gid},
+    pool::Pool,
     verbs::{self, Address, Device, Route},
 };
-use crate::RdmaConfig;
+use crate::{Descriptor, Error, RdmaConfig};
 
 /// An open port, on which one link has been made and unmade to see that it can be done.
 pub(super) struct Opened {
     pub(super) choice: Choice,
-    pub(super) device: Arc<Device>,
+    pub(super) pool: Arc<Pool>,
 }
 
-pub(super) fn route(adapter: &Adapter, gid: Gid) -> Route {
+pub(super) fn route(adapter: &Adapter, gid: Gid, config: &RdmaConfig) -> Route {
     let address = Address { gid: gid.address.octets(), lid: adapter.lid };
-    Route { port: adapter.port, gid_index: gid.index, address }
+    let RdmaConfig { service_level, traffic_class, .. } = *config;
+    Route { port: adapter.port, gid_index: gid.index, address, service_level, traffic_class }
 }
 
 pub(super) fn adapters() -> Vec<Adapter> {
@@ -36,20 +40,30 @@ pub(super) fn open(
     loop {
         let choice = match choice::choose(&adapters, filter, config.gid_index, turn) {
             Ok(choice) => choice,
-            Err(refusal) => return Err(first_error.unwrap_or(refusal)),
+            Err(refusal) => return Err(descriptor_shortage().or(first_error).unwrap_or(refusal)),
         };
-        match try_out(&choice) {
-            Ok(device) => return Ok(Opened { choice, device }),
+        match try_out(&choice, config) {
+            Ok(pool) => return Ok(Opened { choice, pool }),
             Err(error) => _ = first_error.get_or_insert(format!("{}: {error}", choice.adapter)),
         }
         adapters.retain(|adapter| *adapter != choice.adapter);
     }
 }
 
-fn try_out(choice: &Choice) -> Result<Arc<Device>, String> {
-    let device = Device::open(&choice.adapter.device).map_err(|error| error.to_string())?;
-    Channel::new(&device, route(&choice.adapter, choice.gids[0]))?;
-    Ok(device)
+fn try_out(choice: &Choice, config: &RdmaConfig) -> Result<Arc<Pool>, String> {
+    let pool = Pool::new(Device::open(&choice.adapter.device).map_err(|error| error.to_string())?);
+    Channel::new(&pool, route(&choice.adapter, choice.gids[0], config))?;
+    Ok(pool)
+}
+
+/// A process that is short of descriptors sees no device, or an empty list from libibverbs.
+fn descriptor_shortage() -> Option<String> {
+    const NEEDED: usize = 4;
+    let spare = (0..NEEDED).map(|_| Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC)));
+    Some(
+        Error::system("open an RDMA device", spare.collect::<Result<Vec<_>, _>>().err()?)
+            .to_string(),
+    )
 }
 
 /// What this machine has for RDMA.

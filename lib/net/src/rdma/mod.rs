@@ -6,12 +6,14 @@
 
 mod channel;
 mod choice;
+mod greeter;
 mod handshake;
 mod inbox;
 mod inventory;
 mod link;
 mod links;
 mod local;
+mod pool;
 mod setup;
 mod verbs;
 mod window;
@@ -77,17 +79,10 @@ impl Offer {
                 continue;
             };
             if !allows_tcp(mesh, peer) {
-                return Err(Error::Invalid(format!(
-                    "no allowed transport leads from rank {rank} to {}: ALLFOLD_TRANSPORT does not \
-                     allow tcp at both, and there is no RDMA: {reason}",
-                    mesh.describe(peer)
-                )));
+                return Err(Error::Invalid(no_transport(mesh, peer, &reason)));
             }
             if self.0.is_ok() && by_tcp.is_empty() && lane == Lane::Collective {
-                tracing::warn!(
-                    "rank {rank} uses TCP, not RDMA, to {}: {reason}",
-                    mesh.describe(peer)
-                );
+                tracing::warn!("{}", falling_back(mesh, peer, &reason));
             }
             by_tcp.push(peer);
         }
@@ -101,11 +96,13 @@ impl Offer {
         lane: Lane,
         peers: &[u32],
         offer_of: impl Fn(u32) -> &'a [u8],
-    ) -> Option<Links> {
-        let opened = self.0.ok().filter(|_| !peers.is_empty())?;
-        let mut by_rank = vec![0; mesh.size() as usize];
-        peers.iter().for_each(|&peer| by_rank[peer as usize] = reaches(offer_of(peer)));
-        Some(Links::new(mesh, lane, opened, by_rank))
+    ) -> Result<Option<Links>> {
+        let (Ok(Opened { choice, pool }), [_, ..]) = (self.0, peers) else { return Ok(None) };
+        let route = |&peer| {
+            let gid = choice.towards(reaches(offer_of(peer)))?;
+            Some((peer, local::route(&choice.adapter, gid, &mesh.config().rdma)))
+        };
+        Links::new(mesh, lane, pool, peers.iter().filter_map(route).collect()).map(Some)
     }
 }
 
@@ -122,6 +119,19 @@ fn obstacle(ends: [(u32, &[u8]); 2]) -> Option<String> {
 
 fn allows_tcp(mesh: &Mesh, peer: u32) -> bool {
     [mesh.rank(), peer].iter().all(|&end| mesh.peer(end).transports.tcp)
+}
+
+fn falling_back(mesh: &Mesh, peer: u32, reason: &str) -> String {
+    format!("rank {} uses TCP, not RDMA, to {}: {reason}", mesh.rank(), mesh.describe(peer))
+}
+
+fn no_transport(mesh: &Mesh, peer: u32, reason: &str) -> String {
+    format!(
+        "no allowed transport leads from rank {} to {}: ALLFOLD_TRANSPORT does not allow tcp at \
+         both, and there is no RDMA: {reason}",
+        mesh.rank(),
+        mesh.describe(peer)
+    )
 }
 
 fn reaches(offer: &[u8]) -> choice::Reaches {

@@ -8,49 +8,54 @@ use std::{
 
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use super::{
-    channel::Channel,
-    handshake::Attempt,
-    verbs::{Device, Route},
-    wire,
-};
+use super::{channel::Channel, handshake::Attempt, pool::Pool, verbs::Route, wire};
 use crate::Descriptor;
 
 /// Long enough for a lost packet to be sent twice more, and far less than a device takes to give up.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Setup<'a> {
-    pub(super) device: &'a Arc<Device>,
-    pub(super) route: Route,
-    pub(super) channel: &'a mut Option<Channel>,
-    pub(super) probe_started: &'a mut Option<Instant>,
-    /// Why the channel has failed, if it has.
-    pub(super) trouble: Option<&'a str>,
+pub(super) struct Setup {
+    pool: Arc<Pool>,
+    route: Route,
+    channel: Option<Box<Channel>>,
+    probe_started: Option<Instant>,
 }
 
-impl Attempt for Setup<'_> {
+impl Setup {
+    pub(super) fn new(pool: &Arc<Pool>, route: Route) -> Self {
+        Self { pool: Arc::clone(pool), route, channel: None, probe_started: None }
+    }
+
+    pub(super) fn into_channel(self) -> Box<Channel> {
+        self.channel.expect("the handshake prepares first")
+    }
+
+    fn channel(&mut self) -> &mut Channel {
+        self.channel.as_mut().expect("the handshake prepares first")
+    }
+}
+
+impl Attempt for Setup {
     fn prepare(&mut self) -> Result<Vec<u8>, String> {
-        let channel = Channel::new(self.device, self.route)?;
+        let channel = Box::new(Channel::new(&self.pool, self.route)?);
         Ok(wire::encode_details(self.channel.insert(channel).details()))
     }
 
     fn connect(&mut self, details: &[u8]) -> Result<(), String> {
         let details = wire::decode_details(details).ok_or("the peer's details are malformed")?;
-        let channel = self.channel.as_mut().expect("it was prepared");
-        channel.connect(details).map_err(|error| format!("no path leads to its peer: {error}"))
+        self.channel()
+            .connect(details)
+            .map_err(|error| format!("no path leads to the peer: {error}"))
     }
 
     fn probe(&mut self) -> Result<bool, String> {
-        let channel = self.channel.as_mut().expect("it was prepared");
-        match (self.trouble, *self.probe_started) {
-            (Some(trouble), _) => Err(trouble.to_owned()),
-            _ if channel.is_probed() => Ok(true),
-            (_, Some(start)) if start.elapsed() < PROBE_TIMEOUT => Ok(false),
-            (_, Some(_)) => Err(format!("its peer did not answer a probe in {PROBE_TIMEOUT:?}")),
-            (_, None) => {
-                *self.probe_started = Some(Instant::now());
-                channel.probe().map(|()| false).map_err(|error| error.to_string())
+        // Read first, so that a process which was stopped meanwhile still sees its answer.
+        let waited = self.probe_started.get_or_insert_with(Instant::now).elapsed();
+        match self.channel().probe() {
+            Ok(false) if waited > PROBE_TIMEOUT => {
+                Err(format!("the peer did not answer a probe within {PROBE_TIMEOUT:?}"))
             }
+            outcome => outcome.map_err(|error| error.to_string()),
         }
     }
 }

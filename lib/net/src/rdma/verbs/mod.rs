@@ -37,8 +37,6 @@ pub(crate) enum Error {
          `ulimit -l` (Docker: --ulimit memlock=-1)"
     )]
     LockedMemory { bytes: usize, limit: u64 },
-    #[error("{call}: out of file descriptors at the limit of {limit}; raise `ulimit -n`")]
-    Descriptors { call: &'static str, limit: u64 },
     #[error("{call}: {source}")]
     Call { call: &'static str, source: io::Error },
     #[error("a transfer failed: {0}")]
@@ -48,18 +46,8 @@ pub(crate) enum Error {
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    fn new(call: &'static str, source: io::Error) -> Self {
-        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        // SAFETY: `limit` is a valid place for the answer.
-        let known = unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0;
-        match source.raw_os_error() {
-            Some(libc::EMFILE) if known => Self::Descriptors { call, limit: limit.rlim_cur },
-            _ => Self::Call { call, source },
-        }
-    }
-
     fn last(call: &'static str) -> Self {
-        Self::new(call, io::Error::last_os_error())
+        Self::Call { call, source: io::Error::last_os_error() }
     }
 }
 
@@ -67,7 +55,7 @@ impl Error {
 fn status(call: &'static str, code: i32) -> Result<()> {
     match code {
         0 => Ok(()),
-        _ => Err(Error::new(call, io::Error::from_raw_os_error(code.abs()))),
+        _ => Err(Error::Call { call, source: io::Error::from_raw_os_error(code.abs()) }),
     }
 }
 

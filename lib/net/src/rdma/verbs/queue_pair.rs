@@ -33,6 +33,8 @@ pub(crate) struct Route {
     pub(crate) port: u8,
     pub(crate) gid_index: u8,
     pub(crate) address: Address,
+    pub(crate) service_level: u8,
+    pub(crate) traffic_class: u8,
 }
 
 /// What the other end needs to connect to a queue pair.
@@ -145,12 +147,14 @@ impl QueuePair {
         let path = &mut receiving.ah_attr;
         path.port_num = route.port;
         path.dlid = peer.address.lid;
+        path.sl = route.service_level;
         // Ethernet always needs the global header; InfiniBand only between subnets.
         if route.address.lid == 0 || route.address.gid[..8] != peer.address.gid[..8] {
             path.is_global = 1;
             path.grh.dgid.raw = mem::ManuallyDrop::new(peer.address.gid);
             path.grh.sgid_index = route.gid_index;
             path.grh.hop_limit = u8::MAX;
+            path.grh.traffic_class = route.traffic_class;
         }
         let path_fields = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
         let own_fields = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
