@@ -14,6 +14,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import os
 import re
 import signal
 import subprocess
@@ -93,7 +94,10 @@ class Session:
     """Writes the report after every case, so that an interrupted session keeps what it has."""
 
     def __init__(self, arguments: argparse.Namespace, machine: str) -> None:
-        self.arguments, self.machine = arguments, machine
+        self.arguments = arguments
+        load = os.getloadavg()[0]
+        self.machine = f"{machine}; rounds: {arguments.rounds}; load average before: {load:.1f}"
+        print(f"{self.machine}.\n", flush=True)
         self.comparisons: list[Comparison] = []
         self.skipped: list[str] = []
         # Rows that differ only in allfold's buffers share the peers' runs.
@@ -113,20 +117,16 @@ class Session:
 
     def add(self, comparison: Comparison) -> None:
         self.comparisons.append(comparison)
-        print("\n".join(report.table(comparison)), flush=True)
         self.save()
+        print("\n".join(report.table(comparison)), flush=True)
 
     def skip(self, case: Case, reason: str) -> None:
         self.skipped.append(f"{case.title}: {reason}")
-        print(f"Not run: {self.skipped[-1]}.\n", flush=True)
         self.save()
+        print(f"Not run: {self.skipped[-1]}.\n", flush=True)
 
     def save(self) -> None:
-        results = (
-            f"{self.machine}; rounds: {self.arguments.rounds}",
-            self.comparisons,
-            self.skipped,
-        )
+        results = (self.machine, self.comparisons, self.skipped)
         for suffix, content in (
             ("md", report.markdown(*results)),
             ("json", report.to_json(*results)),

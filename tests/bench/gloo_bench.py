@@ -86,7 +86,7 @@ def main(collective: str, type_name: str, seconds: str, *sizes: str) -> None:
     cpus = sorted(os.sched_getaffinity(0))
     if len(cpus) >= int(os.environ["WORLD_SIZE"]):
         os.sched_setaffinity(0, {cpus[int(os.environ["RANK"])]})
-        # Gloo's threads share the rank's CPU, and are several times slower if each preempts the last.
+        # Gloo's threads share the rank's CPU: this keeps them from preempting each other.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     dist.init_process_group("gloo")

@@ -63,8 +63,7 @@ class Gpu:
         try:
             yield
         finally:
-            # After five seconds it ends clients that are stuck, where a plain quit would wait.
-            self.control(command="quit -t 5\n")
+            self.control(command="quit\n")
 
     def used_mps(self) -> bool:
         """A program that cannot reach the daemon runs without it, and says nothing."""

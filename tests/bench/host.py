@@ -68,9 +68,13 @@ class Host:
         models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         version = output_of([allfold, "--version"]).strip()
         self.description = f"{version} on {len(self.cpus)} CPUs ({(models or ['unknown'])[0]})"
-        if not prefixes and (mpirun := shutil.which("mpirun")):
-            prefixes = [Path(mpirun).parent.parent]
         self.mpis = [Mpi(prefix, folder / f"mpi_bench{i}") for i, prefix in enumerate(prefixes)]
+        if not prefixes and (mpirun := shutil.which("mpirun")):
+            # Nobody asked for this one, and it may well be a runtime without headers.
+            try:
+                self.mpis.append(Mpi(Path(mpirun).parent.parent, folder / "mpi_bench"))
+            except (OSError, ValueError) as error:
+                print(f"Leaving out {mpirun}: {error}", file=sys.stderr)
         self.floor = str(folder / "floor")
         output_of(["cc", "-O2", "-pthread", "-o", self.floor, SOURCES / "floor.c"])
         probe = "import torch, torch.distributed as d; assert d.is_gloo_available(); "

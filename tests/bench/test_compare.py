@@ -1,4 +1,4 @@
-"""Tests of compare.py. Host mode runs for real; GPU mode runs on stand-ins for NVIDIA's programs."""
+"""Tests of compare.py. Host mode runs for real, and GPU mode on stand-ins for NVIDIA's tools."""
 
 import json
 import os
@@ -81,7 +81,8 @@ def gpu_command(tmp_path, monkeypatch):
 
 TIMES = """
 echo "$3 $NCCL_MAX_CTAS ${CUDA_MPS_PIPE_DIRECTORY##*/}" >> runs.log
-case "$*" in *copy*) t=1 ;; *ours*register*) t=2 ;; *ours*) t=8 ;; *register*) t=5 ;; *) t=10 ;; esac
+case "$*" in *copy*) t=1 ;; *ours*register*) t=2 ;; *ours*) t=8 ;;
+             *register*) t=5 ;; *) t=10 ;; esac
 echo "bytes 1048576 median_us $t.0"
 """
 
@@ -127,7 +128,7 @@ def test_a_signal_ends_the_program_and_the_daemon(gpu_command):
         process.terminate()
     assert process.returncode == 128 + signal.SIGTERM
     assert not Path("/proc", Path("pid").read_text().strip()).exists()
-    assert Path("control.log").read_text().splitlines() == ["-d", "quit -t 5"]
+    assert Path("control.log").read_text().splitlines() == ["-d", "quit"]
 
 
 @pytest.mark.parametrize(

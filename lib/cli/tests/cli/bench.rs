@@ -103,8 +103,11 @@ fn wrong_elements_fail_the_command() {
                     exec "$0" bench broadcast --sizes 4K --seconds 0 --type $type"#;
     let output = allfold("run -n 2 -- sh -c").args([script, ALLFOLD]).output().unwrap();
     assert_eq!(output.status.code(), Some(1));
-    assert!(stderr(&output).contains("1024 elements were wrong"), "{}", stderr(&output));
-    assert!(String::from_utf8(output.stdout).unwrap().contains(": 1024 FAILED"));
+    let table = String::from_utf8_lossy(&output.stdout);
+    let wrong = table.split_once(" FAILED").unwrap().0.rsplit(' ').next().unwrap();
+    // The patterns agree in a few elements, such as zeros.
+    assert!((1000..=1024).contains(&wrong.parse::<u32>().unwrap()), "{table}");
+    assert!(stderr(&output).contains(&format!("{wrong} elements were wrong")));
 }
 
 #[test]
