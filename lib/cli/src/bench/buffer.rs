@@ -95,8 +95,8 @@ impl<'a> Buffer<'a> {
 
     pub(super) fn read(&self, offset: usize, bytes: usize) -> Result<Cow<'_, [u8]>> {
         let from = self.at(offset, bytes);
-        // SAFETY: the range is within the buffer, and host memory starts as zeros.
         let Some(gpu) = self.gpu else {
+            // SAFETY: the range is within the buffer, and host memory starts as zeros.
             return Ok(unsafe { slice::from_raw_parts(from, bytes) }.into());
         };
         let mut data = vec![0_u8; bytes];
