@@ -20,7 +20,7 @@ fn work(rank: usize) -> Result<(), Box<dyn Error>> {
     let mut step = [0u32];
     while step[0] < 6 {
         if rank == 2 && step[0] == 3 {
-            std::process::abort();
+            std::process::exit(1);
         }
         let mut workers = [1u32];
         match world.all_reduce_in_place(&mut workers, ReduceOp::Sum) {
@@ -43,19 +43,21 @@ fn work(rank: usize) -> Result<(), Box<dyn Error>> {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    if let Some(rank) = env::args().nth(1) {
+    if let Ok(rank) = env::var("SURVIVE_RANK") {
         return work(rank.parse()?);
     }
     let id = UniqueId::new()?;
     let mut processes = Vec::new();
     for rank in 0..RANKS {
         let mut command = Command::new(env::current_exe()?);
-        let mut process = command.arg(rank.to_string()).stdin(Stdio::piped()).spawn()?;
+        let mut process =
+            command.env("SURVIVE_RANK", rank.to_string()).stdin(Stdio::piped()).spawn()?;
         process.stdin.take().expect("it is piped").write_all(&id.to_bytes())?;
         processes.push(process);
     }
     let exits =
         processes.iter_mut().map(|process| process.wait()).collect::<Result<Vec<_>, _>>()?;
-    println!("{} of {RANKS} ranks finished", exits.iter().filter(|exit| exit.success()).count());
-    Ok(())
+    let finished = exits.iter().filter(|exit| exit.success()).count();
+    println!("{finished} of {RANKS} ranks finished");
+    if finished == RANKS - 1 { Ok(()) } else { Err("only rank 2 should have been lost".into()) }
 }

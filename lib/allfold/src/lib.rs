@@ -61,3 +61,7 @@ pub use unique_id::UniqueId;
 
 /// allfold's version, which is not the version of NCCL's ABI that it offers.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;

@@ -1,7 +1,7 @@
 //! Where allfold's `tracing` events go when the host program has no subscriber of its own.
 //!
-//! Warnings from joining and from the watcher reach standard error through a subscriber that is
-//! only those threads' default. It becomes the global one only if a setting asks for a log and the
+//! Warnings from allfold's own threads reach standard error through a subscriber that is only
+//! their default, which the threads that they start inherit. It becomes the global one only if a setting asks for a log and the
 //! place is free. A line is one `write` under no lock, so a fork cannot leave the log blocked.
 
 use std::{

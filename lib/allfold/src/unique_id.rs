@@ -38,7 +38,7 @@ impl UniqueId {
     }
 
     pub(crate) fn listen(values: &Values) -> Result<Self> {
-        Ok(Self(allfold_net::UniqueId::new(&net_config(values))?))
+        Ok(Self(log::scoped(|| allfold_net::UniqueId::new(&net_config(values)))?))
     }
 
     pub(crate) fn at(root: &str, secret: &str) -> Result<Self> {

@@ -2,13 +2,21 @@
 
 use std::{mem::MaybeUninit, thread::JoinHandle};
 
+use tracing::{dispatcher, subscriber::NoSubscriber};
+
 use crate::{Error, Result};
 
 /// Starts a thread with signals blocked, so that those sent to the process reach its own threads.
+/// It logs to wherever the calling thread does.
 pub fn spawn_background(
     name: &str,
     work: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>> {
+    let log = dispatcher::get_default(|log| (!log.is::<NoSubscriber>()).then(|| log.clone()));
+    let work = move || {
+        let _log = log.as_ref().map(dispatcher::set_default);
+        work();
+    };
     let mut blocked = MaybeUninit::uninit();
     let mut before = MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises `blocked`, and `pthread_sigmask` initialises `before`.

@@ -74,7 +74,11 @@ impl Planner {
             .iter()
             .min_by(|a, b| time(&a.1).total_cmp(&time(&b.1)))
             .expect("every collective has an algorithm");
-        let build = || Arc::new(algorithm.plan(request, *rank, topology, profile.limits));
+        let build = || {
+            let (kind, bytes) = (request.kind, 1u64 << class);
+            tracing::debug!("rank {rank} plans {kind} of up to {bytes} bytes a block: {algorithm}");
+            Arc::new(algorithm.plan(request, *rank, topology, profile.limits))
+        };
         Arc::clone(self.plans.entry((algorithm, request)).or_insert_with(build))
     }
 }

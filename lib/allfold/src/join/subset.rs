@@ -16,6 +16,8 @@ use crate::{Communicator, Error, Result, UniqueId, state::State};
 
 const TOPIC: u8 = 1;
 const POLL: Duration = Duration::from_millis(50);
+/// How long the news of a death may take to reach every rank.
+const NEWS_TIME: Duration = Duration::from_secs(1);
 
 /// The ids that have arrived, each with its sender, until their joins take them.
 pub(crate) struct Invitations(Arc<(Mutex<Vec<Invitation>>, Condvar)>);
@@ -43,8 +45,9 @@ impl Invitations {
         let inbox = inbox.lock().expect("its holders do not panic");
         let waited = arrived.wait_timeout_while(inbox, POLL, |inbox| !inbox.iter().any(wanted));
         let mut inbox = waited.expect("its holders do not panic").0;
-        let at = inbox.iter().position(wanted)?;
-        Some(inbox.remove(at).1.split_off(ticket.len()))
+        // Earlier ones are for tries that this rank gave up.
+        let (_, mut latest) = inbox.extract_if(.., |invitation| wanted(invitation)).last()?;
+        Some(latest.split_off(ticket.len()))
     }
 }
 
@@ -97,14 +100,27 @@ impl Subset {
                 }
             }
         };
-        let mesh = thread::scope(|scope| {
+        let joined = thread::scope(|scope| {
             let _until_this_returns = joining;
             let supervisor = thread::Builder::new().spawn_scoped(scope, supervise);
             supervisor.map_err(|error| allfold_net::Error::system("start a thread", error))?;
             let id = if rank == 0 { self.invite(&recipe) } else { self.accept(attempt, &recipe) }?;
             attempt.join(&id, rank, self.members.len() as u32, &recipe)
-        })?;
-        super::finish(mesh, recipe)
+        });
+        super::finish(joined.map_err(|error| self.first_cause(error, attempt))?, recipe)
+    }
+
+    /// A member that hears of a death gives up, and we may hear of that before we hear of the death.
+    fn first_cause(&self, error: Error, attempt: &Attempt) -> Error {
+        let start = Instant::now();
+        let may_be_an_echo = matches!(error, Error::Remote { .. } | Error::System(_));
+        while may_be_an_echo && attempt.check().is_ok() && start.elapsed() < NEWS_TIME {
+            if let Err(cause) = self.check_members() {
+                return cause;
+            }
+            thread::sleep(POLL);
+        }
+        error
     }
 
     fn check_members(&self) -> Result<()> {
@@ -112,9 +128,9 @@ impl Subset {
         if self.needs_healthy_parent {
             self.parent.status()?;
         }
-        let Some(&lost) = self.members.iter().find(|&&member| mesh.is_lost(member)) else {
-            return Ok(());
-        };
+        // One that has left may have done so because another died.
+        let lost = self.members.iter().copied().filter(|&member| mesh.is_lost(member));
+        let Some(lost) = lost.min_by_key(|&member| mesh.has_left(member)) else { return Ok(()) };
         let message =
             format!("{} is gone, and cannot join a new communicator", mesh.describe(lost));
         Err(Error::Remote { rank: lost as usize, message })

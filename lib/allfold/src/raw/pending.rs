@@ -115,7 +115,8 @@ impl Pending {
         !self.process.is_current() || self.shared.outcome().is_some()
     }
 
-    /// Makes it end soon with [`Error::Aborted`], unless it has ended.
+    /// Makes it end soon with [`Error::Aborted`], unless it has ended. A split that is still
+    /// waiting for the other ranks' colours takes its parent with it.
     pub fn cancel(&self) {
         if !self.is_ready() {
             self.shared.attempt.end(Error::Aborted);

@@ -23,7 +23,7 @@ use allfold_plan::{Fingerprint, Memory};
 
 pub(crate) use self::history::{check_kernels, disagreement_at_farewell};
 use self::{notice::Notice, roll::Roll};
-use crate::{Result, log, state::State};
+use crate::{Result, state::State};
 
 const TOPIC: u8 = 0;
 const TICK: Duration = Duration::from_millis(100);
@@ -73,7 +73,7 @@ impl Watcher {
             roll: Roll::default(),
             warned: None,
         };
-        let thread = spawn_background("allfold-watch", move || log::scoped(|| watch.run(&inbox)))?;
+        let thread = spawn_background("allfold-watch", move || watch.run(&inbox))?;
         state.mesh.on_notice(TOPIC, Box::new(receive));
         state.mesh.on_failure(Box::new(move |_| drop(failures.send(Event::Failed))));
         // The communicator outlives the mesh's thread, so this is never the last reference.

@@ -83,8 +83,7 @@ fn play(rank: &Rank) {
     let mut random = Random(rank.argument.parse().unwrap());
     let scenario = Scenario::draw(&mut random);
     let world = rank.join();
-    rank.report("joined", "");
-    (0..rank.size).for_each(|other| _ = rank.wait_for("joined", other));
+    rank.meet("joined");
     for call in 0.. {
         let mut case = Case::draw(&mut random, rank.size, 21);
         if call == scenario.call && rank.rank == scenario.culprit {

@@ -33,7 +33,7 @@ fn a_rank_that_is_killed_in_mid_call_is_named() {
             let deadline = now() + SECOND;
             for rank in (0..4).filter(|&rank| rank != victim) {
                 job.expect_blame(rank, "Remote", victim, deadline);
-                assert!(job.exit_of(rank).success());
+                job.expect_success(rank);
             }
         }
     }
@@ -44,6 +44,7 @@ fn a_rank_that_ends_early_in_any_way_is_named() {
     let program = Program::new(|rank| {
         let world = rank.join();
         world.barrier().unwrap();
+        rank.meet("ready");
         if rank.rank != 0 {
             // Rank 2 waits only for rank 1, and must still learn the real cause.
             return rank.report_error(&world.receive(&mut [0u8], rank.rank - 1).unwrap_err());
@@ -110,9 +111,10 @@ fn the_others_go_on_after_a_rank_has_finished_and_left() {
     for placement in Placement::LINKS {
         for way in ["drop", "exit"] {
             let mut job = program.launch(placement, 3, way).start();
-            assert!(job.exit_of(0).success());
+            job.expect_success(0);
             job.folder.put("gone-0", b"");
-            assert!(job.exit_of(1).success() && job.exit_of(2).success());
+            job.expect_success(1);
+            job.expect_success(2);
         }
     }
 }

@@ -53,6 +53,7 @@ fn every_argument_is_compared() {
         let (most, last, _) = DISAGREEMENTS[rank.argument.parse::<usize>().unwrap()];
         let world = rank.join();
         (0..5).for_each(|_| world.barrier().unwrap());
+        rank.meet("ready");
         rank.report("calling", now().as_micros());
         let outcome = if rank.rank == 2 { last } else { most }.run(&world);
         let error = first_error(&world, outcome.map(|right| assert!(right, "a wrong success")));
@@ -74,6 +75,7 @@ fn a_receive_must_be_as_long_as_its_send() {
     let program = Program::new(|rank| {
         let (world, len) = (rank.join(), rank.argument.parse::<usize>().unwrap());
         let mut memory = vec![7u8; len + 64];
+        rank.meet("ready");
         rank.report("calling", now().as_micros());
         let error = match rank.rank {
             0 => first_error(&world, world.send(&[1u8; 100], 1)),
@@ -96,7 +98,7 @@ fn it_is_found_when_the_other_rank_has_moved_on_or_left() {
     let program = Program::new(|rank| {
         let world = rank.join();
         if rank.rank == 2 {
-            rank.wait_for("done", 1);
+            (0..2).for_each(|other| _ = rank.wait_for("done", other));
             rank.report("calling", now().as_micros());
             return rank.report_error(&Case { root: 1, ..BROADCAST }.run(&world).unwrap_err());
         }

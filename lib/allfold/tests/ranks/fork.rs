@@ -52,7 +52,7 @@ fn use_what_was_inherited(world: &Communicator, way: &str) {
             drop(unsafe { std::ptr::read(world) });
         }
         "new" => {
-            let (ranks, mut other) = (Communicator::local(2).unwrap(), [2]);
+            let (ranks, mut other) = (Communicator::local(2).unwrap(), [2u32]);
             let mut group = Group::new();
             group.all_reduce_in_place(&ranks[0], &mut value, ReduceOp::Sum).unwrap();
             group.all_reduce_in_place(&ranks[1], &mut other, ReduceOp::Sum).unwrap();
@@ -113,6 +113,7 @@ fn a_living_child_does_not_hide_its_parents_death() {
     let program = Program::new(|rank| {
         let world = rank.join();
         world.barrier().unwrap();
+        rank.meet("ready");
         if rank.rank == 1 {
             return rank.report_error(&world.barrier().unwrap_err());
         }

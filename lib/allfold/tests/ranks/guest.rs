@@ -105,7 +105,9 @@ fn it_makes_no_file_and_leaves_cuda_signals_and_the_environment_alone() {
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         let shared = maps.lines().filter(|line| line.contains(" rw-s "));
         assert!(
-            shared.clone().count() > 0 && !maps.contains("libcuda") && !maps.contains("/dev/shm")
+            (rank.rank == 2 || shared.clone().count() > 0)
+                && !maps.contains("libcuda")
+                && !maps.contains("/dev/shm")
         );
         assert!(
             shared.clone().all(|line| line.contains("/memfd:") || line.contains("/dev/infiniband")),

@@ -4,6 +4,7 @@
 //! environment they use RDMA instead.
 
 mod arguments;
+mod call_path;
 mod chaos;
 mod collectives;
 mod death;

@@ -39,6 +39,7 @@ fn a_stopped_or_late_rank_is_named_at_the_timeout() {
     let program = Program::new(|rank| {
         let world = rank.join();
         world.barrier().unwrap();
+        rank.meet("ready");
         let (culprit, way) = rank.argument.split_once(' ').unwrap();
         if rank.rank.to_string() == culprit {
             (way == "stopped").then(|| raise(libc::SIGSTOP));

@@ -53,7 +53,8 @@ fn survivors_shrink_and_carry_on_after_each_death() {
     });
     for placement in [Placement::Shm, Placement::Network, Placement::Hosts("aabbc")] {
         let mut job = program.launch(placement, 5, "").start();
-        assert!(job.exit_of(2).success() && job.exit_of(4).success());
+        job.expect_success(2);
+        job.expect_success(4);
     }
 }
 
@@ -62,6 +63,7 @@ fn shrink_needs_nothing_from_a_stopped_rank_and_leaves_the_parent_working() {
     let program = Program::new(|rank| {
         let world = rank.join();
         world.barrier().unwrap();
+        rank.meet("ready");
         if rank.rank == 0 {
             rank.report("stopping", "");
             raise(libc::SIGSTOP);
@@ -88,9 +90,8 @@ fn shrink_needs_nothing_from_a_stopped_rank_and_leaves_the_parent_working() {
 fn a_shrink_that_keeps_a_dead_rank_names_it_and_can_be_made_again() {
     let program = Program::new(|rank| {
         let (world, second) = (rank.join(), rank.argument.parse().unwrap());
-        rank.report("joined", "");
+        rank.meet("joined");
         if rank.rank == 3 || rank.rank == second {
-            (0..4).for_each(|other| _ = rank.wait_for("joined", other));
             raise(libc::SIGKILL);
         }
         world.barrier().unwrap_err();
@@ -102,6 +103,6 @@ fn a_shrink_that_keeps_a_dead_rank_names_it_and_can_be_made_again() {
         );
     });
     for second in [0, 2] {
-        assert!(program.launch(Placement::Shm, 4, second).start().exit_of(1).success());
+        program.launch(Placement::Shm, 4, second).start().expect_success(1);
     }
 }

@@ -61,8 +61,8 @@ fn a_blocked_receive_holds_up_no_other_thread() {
 fn abort_ends_every_kind_of_wait_without_the_peers_help() {
     let program = Program::new(|rank| {
         let world = rank.join();
+        rank.meet("joined");
         if rank.rank == 1 {
-            rank.report("joined", "");
             rank.linger();
         }
         rank.wait_for("stopped", 1);
@@ -86,10 +86,10 @@ fn abort_ends_every_kind_of_wait_without_the_peers_help() {
     });
     for placement in Placement::LINKS {
         let mut job = program.launch(placement, 2, "").start();
-        job.report("joined", 1);
+        (0..2).for_each(|rank| _ = job.report("joined", rank));
         job.signal(1, libc::SIGSTOP);
         job.folder.put("stopped-1", b"");
-        assert!(job.exit_of(0).success());
+        job.expect_success(0);
     }
 }
 

@@ -4,7 +4,7 @@ use std::{
     env,
     fs::File,
     os::unix::process::CommandExt,
-    process::{Child, Command, ExitStatus, Stdio},
+    process::{Child, Command, Stdio},
     thread,
     time::{Duration, Instant},
 };
@@ -119,13 +119,14 @@ pub(crate) struct Reported {
 impl Job {
     pub(crate) fn finish(&mut self) {
         for index in 0..self.processes.len() {
-            assert!(self.exit_of(index).success(), "process {index} failed");
+            self.expect_success(index);
             assert_contains(&self.log(index), &[FINISHED]);
         }
     }
 
-    pub(crate) fn exit_of(&mut self, rank: usize) -> ExitStatus {
-        self.until("an exit", |job| job.processes[rank].try_wait().unwrap())
+    pub(crate) fn expect_success(&mut self, rank: usize) {
+        let exit = self.until("an exit", |job| job.processes[rank].try_wait().unwrap());
+        assert!(exit.success(), "process {rank} failed");
     }
 
     pub(crate) fn pid(&self, rank: usize) -> u32 {

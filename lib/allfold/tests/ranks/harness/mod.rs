@@ -52,6 +52,13 @@ impl Rank {
         self.folder.text(&format!("{key}-{rank}"))
     }
 
+    /// Waits for all ranks without the library. A fault on one rank can fail another's earlier call
+    /// that is still under way, so ranks meet before a test causes one.
+    pub(crate) fn meet(&self, key: &str) {
+        self.report(key, "");
+        (0..self.size).for_each(|rank| _ = self.wait_for(key, rank));
+    }
+
     /// Reports an error for [`Job::error`].
     pub(crate) fn report_error(&self, error: &Error) {
         let (time, kind, rank) = (now().as_micros(), error.kind(), error.rank());
