@@ -62,13 +62,15 @@ fn read_port(device: &str, port: u8, channel_adapter: bool, folder: &Path) -> Ad
     let field = |name: &str| text(&folder.join(name));
     let layer = field("link_layer");
     let infiniband = layer == "InfiniBand";
-    let mut gids: Vec<Gid> = entries(&folder.join("gids"))
-        .filter_map(|(index, file)| {
-            let address: Ipv6Addr = text(&file).parse().ok()?;
-            // A hole is all zeros, or on some adapters a bare fe80:: prefix.
-            if address.to_bits() as u64 == 0 {
-                return None;
-            }
+    // Tables may be longer, but a route's index has eight bits.
+    let table = (0..=u8::MAX).map_while(|index| {
+        Some((index, fs::read_to_string(folder.join(format!("gids/{index}"))).ok()?))
+    });
+    let gids = table
+        // A hole is all zeros, or on some adapters a bare fe80:: prefix.
+        .filter(|(_, entry)| !entry.ends_with(":0000:0000:0000:0000\n"))
+        .filter_map(|(index, entry)| {
+            let address: Ipv6Addr = entry.trim().parse().ok()?;
             let reach = match address.to_ipv4_mapped() {
                 _ if infiniband => Reach::InfiniBand,
                 _ if field(&format!("gid_attrs/types/{index}")) != "RoCE v2" => Reach::Ethernet,
@@ -77,10 +79,9 @@ fn read_port(device: &str, port: u8, channel_adapter: bool, folder: &Path) -> Ad
                 None if address.is_unicast_link_local() => Reach::LinkLocalIpv6,
                 None => Reach::Ipv6,
             };
-            Some(Gid { index: index.parse().ok()?, address, reach })
+            Some(Gid { index, address, reach })
         })
         .collect();
-    gids.sort_by_key(|gid| gid.index);
     let gigabits = field("rate").split(' ').next().and_then(|number| number.parse::<f32>().ok());
     let lid = u16::from_str_radix(field("lid").trim_start_matches("0x"), 16).unwrap_or(0);
     Adapter {
@@ -149,10 +150,10 @@ mod tests {
             ("mlx5_0/ports/1/gids/3", "fe80:0000:0000:0000:0000:0000:0000:0000"),
             ("mlx5_0/ports/1/gids/4", "0000:0000:0000:0000:0000:ffff:a9fe:0001"),
             ("mlx5_0/ports/1/gid_attrs/types/4", "RoCE v2"),
-            ("mlx5_0/ports/1/gids/9", "2001:0db8:0000:0000:0000:0000:0000:0001"),
-            ("mlx5_0/ports/1/gid_attrs/types/9", "RoCE v2"),
-            ("mlx5_0/ports/1/gids/11", "0000:0000:0000:0000:0000:ffff:c000:0201"),
-            ("mlx5_0/ports/1/gid_attrs/types/11", "RoCE v2"),
+            ("mlx5_0/ports/1/gids/5", "2001:0db8:0000:0000:0000:0000:0000:0001"),
+            ("mlx5_0/ports/1/gid_attrs/types/5", "RoCE v2"),
+            ("mlx5_0/ports/1/gids/6", "0000:0000:0000:0000:0000:ffff:c000:0201"),
+            ("mlx5_0/ports/1/gid_attrs/types/6", "RoCE v2"),
         ]);
         let [adapter] = &found[..] else { panic!("{found:?}") };
         assert!(adapter.active && adapter.supported);
@@ -161,9 +162,9 @@ mod tests {
         use Reach::*;
         assert_eq!(
             table,
-            [(0, Ethernet), (1, LinkLocalIpv6), (4, LinkLocalIpv4), (9, Ipv6), (11, Ipv4)]
+            [(0, Ethernet), (1, LinkLocalIpv6), (4, LinkLocalIpv4), (5, Ipv6), (6, Ipv4)]
         );
-        assert_eq!(adapter.gids[4].to_string(), "GID 11 (RoCE v2, 192.0.2.1)");
+        assert_eq!(adapter.gids[4].to_string(), "GID 6 (RoCE v2, 192.0.2.1)");
     }
 
     #[test]

@@ -1,0 +1,13 @@
+//! allfold's verbs layer, compiled from its own source, against the `ibverbs` crate.
+//!
+//! `layout` runs anywhere. `transfer` needs a device: ci/stages/rdma runs it in a guest.
+
+mod layout;
+mod transfer;
+
+#[allow(dead_code)]
+#[path = "../../../../../lib/net/src/fork.rs"]
+mod fork;
+#[allow(dead_code, unused_imports)]
+#[path = "../../../../../lib/net/src/rdma/verbs/mod.rs"]
+mod verbs;

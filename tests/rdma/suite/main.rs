@@ -1,0 +1,12 @@
+//! What only RDMA can get wrong. It needs the guests of tests/rdma/rdma-vm, in which
+//! ci/stages/rdma also runs the library's own tests of faults and forks.
+
+mod agreement;
+mod collectives;
+#[allow(dead_code, unused_imports)]
+#[path = "../../../lib/allfold/tests/ranks/harness/mod.rs"]
+mod harness;
+mod machine;
+mod port;
+mod resources;
+mod two_guests;
