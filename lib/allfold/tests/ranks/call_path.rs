@@ -1,11 +1,11 @@
-//! A call that has been made before allocates nothing.
+//! A call that has been made before, and need not sleep, allocates nothing.
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
 };
 
-use allfold::ReduceOp;
+use allfold::{Communicator, ReduceOp};
 
 use crate::harness::{Placement, Program};
 
@@ -34,25 +34,25 @@ unsafe impl GlobalAlloc for Counting {
 
 #[test]
 fn repeated_calls_over_shared_memory_allocate_nothing() {
-    let program = Program::new(|rank| {
-        let (world, mut data) = (rank.join(), vec![0.0f32; 1 << 16]);
+    let program = Program::new(|_| {
+        let (pair, alone) = (Communicator::local(2).unwrap(), Communicator::local(1).unwrap());
+        let mut data = [0.0f32; 8];
+        // In this order no call has to wait, however busy the machine is.
         let mut allocations_in = |rounds| {
             let before = ALLOCATIONS.get();
             for _ in 0..rounds {
-                world.all_reduce_in_place(&mut data[..2], ReduceOp::Sum).unwrap();
-                world.all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap();
-                world.broadcast(&mut data[..64], 0).unwrap();
-                match rank.rank {
-                    0 => world.send(&data[..64], 1).unwrap(),
-                    _ => world.receive(&mut data[..64], 0).unwrap(),
+                alone[0].all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap();
+                for rank in &pair {
+                    rank.reduce_in_place(&mut data, ReduceOp::Sum, 1).unwrap();
                 }
+                pair.iter().for_each(|rank| rank.broadcast(&mut data, 0).unwrap());
+                pair[1].send(&data, 0).unwrap();
+                pair[0].receive(&mut data, 1).unwrap();
             }
             ALLOCATIONS.get() - before
         };
         assert!(allocations_in(100) > 0, "the first calls make their plans");
-        // A list may still grow for the first time, when a wait is long enough to sleep in.
-        let later = allocations_in(1000);
-        assert!(later < 10, "{later} allocations in 4,000 calls");
+        assert_eq!(allocations_in(1000), 0);
     });
-    program.launch(Placement::Shm, 2, "").run();
+    program.launch(Placement::Shm, 1, "").run();
 }

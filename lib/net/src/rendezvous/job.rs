@@ -26,11 +26,13 @@ pub(super) struct Guest {
     rank: u32,
     /// Whether it is on the roll, so that its loss is the job's.
     entered: bool,
+    /// Whether it lives in the root's process.
+    at_home: bool,
 }
 
 impl Guest {
     pub(super) fn new(link: Link, rank: u32) -> Self {
-        Self { link, rank, entered: false }
+        Self { link, rank, entered: false, at_home: false }
     }
 }
 
@@ -93,8 +95,10 @@ impl Job {
     }
 
     fn tell_all(&mut self, parcel: &Parcel, wanted: impl Fn(&Guest) -> bool) {
-        let guests = self.guests.values_mut().filter(|guest| wanted(guest));
-        guests.for_each(|guest| guest.link.send(parcel.clone()));
+        let mut guests: Vec<_> = self.guests.values_mut().filter(|guest| wanted(guest)).collect();
+        // One that hears of a failure may end its process, and the root with it.
+        guests.sort_by_key(|guest| guest.at_home);
+        guests.into_iter().for_each(|guest| guest.link.send(parcel.clone()));
     }
 
     fn fail(&mut self, failure: Failure) {
@@ -157,7 +161,7 @@ impl Job {
             // One rank too many, which got in just before the door closed.
             Phase::Started => guest.link.send(too_late()),
             Phase::Gathering { .. } => {
-                guest.entered = true;
+                (guest.entered, guest.at_home) = (true, token == self.host.token);
                 if let Err(failure) = self.roll.enter(rank, size, card, agree) {
                     self.fail(failure);
                 } else if token == self.host.token && self.host_rank.is_none() {
