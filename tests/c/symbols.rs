@@ -110,7 +110,7 @@ fn clients_that_bind_at_load_get_every_symbol_from_a_preload() {
             needed.join(", ")
         );
         fs::write(folder.join("client.c"), format!("void ncclGetVersion(void);\n{text}")).unwrap();
-        succeed(compiler(&folder).args(["client.c", "-o", name]).args(TIED_TO_THEIRS));
+        succeed(compiler(&folder).args(["-w", "client.c", "-o", name]).args(TIED_TO_THEIRS));
         fail(&mut client(&folder.join(name)));
         succeed(client(&folder.join(name)).env("LD_PRELOAD", library("libnccl.so")));
     }

@@ -59,13 +59,18 @@ pub(crate) fn client(program: &Path) -> Command {
 pub(crate) fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap();
     let complaint = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{command:?}: {}\n{complaint}", output.status);
+    assert!(output.status.success(), "{}: {}\n{complaint}", words(command), output.status);
     String::from_utf8(output.stdout).unwrap()
 }
 
 /// What a command that must fail complained of.
 pub(crate) fn fail(command: &mut Command) -> String {
     let output = command.output().unwrap();
-    assert!(!output.status.success(), "{command:?} succeeded");
+    assert!(!output.status.success(), "{} succeeded", words(command));
     String::from_utf8(output.stderr).unwrap()
+}
+
+/// The command without its environment, which has no place in a log.
+fn words(command: &Command) -> String {
+    format!("{:?} {:?}", command.get_program(), Vec::from_iter(command.get_args()))
 }

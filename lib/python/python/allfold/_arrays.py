@@ -48,7 +48,9 @@ def view(array: Any, name: str) -> View:
         if not hasattr(array, "__dlpack_device__"):
             raise InvalidArgumentError(f"{name} does not say which GPU it is on: wrap it in CuPy")
         gpu = int(array.__dlpack_device__()[1])
-        return _of_interface(array, interface, name, gpu, interface.get("stream") or _DEFAULT_STREAM)
+        return _of_interface(
+            array, interface, name, gpu, interface.get("stream") or _DEFAULT_STREAM
+        )
     if (interface := getattr(array, "__array_interface__", None)) is not None:
         return _of_interface(array, interface, name, None, None)
     if hasattr(array, "__dlpack__"):
@@ -100,7 +102,9 @@ def _of_interface(
 def _of_dlpack(array: Any, name: str) -> View:
     device, ordinal = array.__dlpack_device__()
     if device not in _DLPACK_HOST + _DLPACK_GPU:
-        raise InvalidArgumentError(f"{name} is on a DLPack device of type {device}, not CPU or CUDA")
+        raise InvalidArgumentError(
+            f"{name} is on a DLPack device of type {device}, not CPU or CUDA"
+        )
     gpu, stream = (int(ordinal), _DEFAULT_STREAM) if device in _DLPACK_GPU else (None, None)
     try:
         try:

@@ -41,7 +41,7 @@ class Communicator:
 
     @property
     def gpu(self) -> int | None:
-        """The GPU whose arrays it serves: the one given to `init`, or that of its first GPU call."""
+        """The GPU whose arrays it serves: the one given to `init`, or its first GPU call's."""
         return self._native.gpu
 
     def all_reduce(
@@ -73,7 +73,7 @@ class Communicator:
         submit([describe(self._native, Kind.BROADCAST, source, array, rank=root)])
 
     def all_gather(self, array: Any, out: Any) -> None:
-        """Gives every rank all the arrays, in rank order, in an `out` of `size` times the length."""
+        """Gives every rank all the arrays, in rank order, in an `out` `size` times as long."""
         submit([describe(self._native, Kind.ALL_GATHER, array, out, blocks=(1, self.size))])
 
     def all_to_all(self, array: Any, out: Any = None) -> None:
@@ -137,7 +137,7 @@ class Communicator:
         self._native.abort()
 
     def close(self) -> None:
-        """Waits for queued GPU calls, and leaves. That is no error for ranks that do not need us."""
+        """Waits for queued GPU calls, and leaves. That is no error unless a rank needs us."""
         self._native.close()
 
     def __enter__(self) -> Communicator:

@@ -20,7 +20,12 @@ class _Bytes:
     def __init__(self, length: int) -> None:
         self._memory = _native.HostMemory(length)
         data = (self._memory.address, False)
-        self.__array_interface__ = {"version": 3, "shape": (length,), "typestr": "|u1", "data": data}
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (length,),
+            "typestr": "|u1",
+            "data": data,
+        }
 
 
 def zeros(shape: int | Iterable[int], dtype: DTypeLike = "float64") -> NDArray[Any]:

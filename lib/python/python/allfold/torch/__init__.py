@@ -1,7 +1,7 @@
 """Importing this registers the ``torch.distributed`` backend ``"allfold"``, for CPU and CUDA.
 
-    import allfold.torch
-    torch.distributed.init_process_group("allfold")
+import allfold.torch
+torch.distributed.init_process_group("allfold")
 """
 
 import torch.distributed

@@ -25,7 +25,8 @@ class AllfoldGroup(dist.ProcessGroup):
     """One backend for CPU and CUDA tensors."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(store, rank, size)
+        super().__init__(rank, size)
+        self._store = store
         # A launcher's store outlives its groups, and PyTorch uses their names again.
         attempt = (store.add("allfold/arrivals", 1) - 1) // size
         self._world = init(store, rank, size, key=f"allfold/id/{attempt}", timeout=timeout)
@@ -96,7 +97,9 @@ class AllfoldGroup(dist.ProcessGroup):
     def _bitwise(self, staging: Staging, tensor: Tensor, op: Any, *, keep: bool) -> None:
         """The library has no bitwise operators, so each rank folds all the tensors itself."""
         if tensor.is_floating_point() or tensor.is_complex():
-            raise InvalidArgumentError(f"ReduceOp.{operator_name(op)} does not apply to {tensor.dtype}")
+            raise InvalidArgumentError(
+                f"ReduceOp.{operator_name(op)} does not apply to {tensor.dtype}"
+            )
         everyone = tensor.new_empty(self.size(), *tensor.shape)
         self._world.all_gather(staging.read(tensor), everyone)
         if keep:
@@ -246,6 +249,9 @@ class AllfoldGroup(dist.ProcessGroup):
 
     # The group itself.
 
+    def get_group_store(self) -> Any:
+        return self._store
+
     def getBackendName(self) -> str:
         return "allfold"
 
@@ -277,7 +283,9 @@ class AllfoldGroup(dist.ProcessGroup):
         self._runner.abort()
         self._runner.close()
 
-    def _run(self, issue: Issue, inputs: list[Tensor], results: list[Tensor], opts: Any) -> dist.Work:
+    def _run(
+        self, issue: Issue, inputs: list[Tensor], results: list[Tensor], opts: Any
+    ) -> dist.Work:
         return self._runner.run(issue, inputs, results, overlap=getattr(opts, "asyncOp", True))
 
     def _check_one_each(self, parts: Sequence[Tensor]) -> None:
@@ -297,7 +305,7 @@ class AllfoldGroup(dist.ProcessGroup):
         rows = rows or [len(tensor) // self.size()] * self.size()
         if sum(rows) != len(tensor) or min(rows) < 0:
             raise InvalidArgumentError(f"{len(tensor)} rows cannot be split as {rows}")
-        return tensor.split_with_sizes(rows)
+        return list(tensor.split_with_sizes(rows))
 
 
 def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:

@@ -20,7 +20,7 @@ Issue = Callable[[Staging], object]
 
 
 class Runner:
-    """Collectives share the lane None. Each peer and direction has its own, so none holds up another."""
+    """Collectives share the lane None. Transfers have one for each peer and direction."""
 
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
@@ -120,7 +120,7 @@ class Runner:
             communicator.close()
 
     def _at_exit(self) -> None:
-        """A thread that is inside PyTorch while the interpreter shuts down ends the process badly."""
+        """A lane that is inside PyTorch as the interpreter shuts down would crash the process."""
         crashed = hasattr(sys, "last_value")
         if crashed or any(lane.is_busy() for lane in self._lanes.values()):
             self.abort()

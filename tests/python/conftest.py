@@ -1,0 +1,5 @@
+import os
+
+from ranks import LOOPBACK
+
+os.environ.update(LOOPBACK)

@@ -1,0 +1,136 @@
+"""What the torch.distributed backend does on the CPU beyond matching Gloo. It needs two ranks."""
+
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+import allfold
+import allfold.torch
+from rank import FOLDER, RANK, STORE, check, die, raises, run_checks, until
+
+PEER = 1 - RANK
+STORE_OF_TORCH = dist.FileStore(f"{FOLDER}/store", 2)
+
+
+def join():
+    limit = timedelta(seconds=100)
+    dist.init_process_group("allfold", store=STORE_OF_TORCH, rank=RANK, world_size=2, timeout=limit)
+
+
+@check
+def it_is_used_only_when_named_and_can_start_again():
+    assert "allfold" not in dist.Backend.default_device_backend_map.values()
+    join()
+    dist.destroy_process_group()
+    time.sleep(0.3 * PEER)  # Rank 1 must not take the first group's id from the store.
+    join()
+    assert (dist.get_backend(), dist.get_rank(), dist.get_world_size()) == ("allfold", RANK, 2)
+
+
+@check
+def asynchronous_work_goes_on_while_the_caller_does_something_else():
+    # Far more than the links hold, so it can end only if something keeps moving it.
+    tensor = torch.ones(1 << 24)
+    if RANK == 0:
+        work = dist.all_reduce(tensor, async_op=True)
+        assert not work.is_completed()
+        with raises(allfold.TimeoutError):
+            work.wait(timedelta(milliseconds=10))
+        STORE.set("started", b"")
+        STORE.get("finished")
+        until(work.is_completed)
+    else:
+        STORE.get("started")
+        dist.all_reduce(tensor)
+        STORE.set("finished", b"")
+    assert (tensor == 2).all()
+
+
+@check
+def a_callback_may_wait_for_another_collective():
+    def again(done):
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    time.sleep(0.2 * RANK)
+    assert dist.all_reduce(torch.ones(3), async_op=True).get_future().then(again).wait()[0] == 4
+
+
+@check
+def a_pending_transfer_holds_up_nothing_and_pairs_with_no_collective():
+    mine, received, swapped = torch.tensor([5.0]), torch.zeros(1), list(torch.zeros(2, 1))
+    work = dist.isend(mine, 1) if RANK == 0 else None
+    dist.all_to_all(swapped, list(torch.full((2, 1), float(RANK))))
+    (work or dist.irecv(received, 0)).wait()
+    assert swapped == [0, 1] and received == 5 * RANK
+
+
+@check
+def tensors_and_operators_that_the_library_lacks():
+    matrix = torch.ones(3, 4, requires_grad=True)
+    dist.all_reduce(matrix[:, 1], async_op=True).wait()
+    assert matrix.tolist() == [[1, 2, 1, 1]] * 3
+    with torch.inference_mode():
+        short = torch.tensor([30000, 1], dtype=torch.int16)
+        dist.all_reduce(short, async_op=True).wait()
+    assert short.tolist() == [60000 - 65536, 2]
+    for op, expected in [(ReduceOp.BAND, 0b1000), (ReduceOp.BOR, 0b1110), (ReduceOp.BXOR, 0b0110)]:
+        bits = torch.tensor([0b1100, 0b1010][RANK])
+        dist.all_reduce(bits, op)
+        assert bits == expected
+    narrow = torch.tensor([1.0, 2.0]).to(torch.float8_e4m3fn)
+    dist.all_reduce(narrow, dist._make_nccl_premul_sum(2.0))
+    assert narrow.float().tolist() == [4, 8]
+
+
+@check
+def what_it_cannot_do_is_refused():
+    with raises(allfold.InvalidUsageError, "give src"):
+        dist.recv(torch.zeros(1))
+    with raises(allfold.InvalidArgumentError, "sparse"):
+        dist.all_reduce(torch.eye(2).to_sparse())
+    with raises(allfold.InvalidArgumentError, "cannot be split"):
+        dist.all_to_all_single(torch.zeros(2), torch.zeros(2), [1, 1], [2, 1])
+    if RANK == 0:
+        dist.send(torch.zeros(1), 1, tag=7)
+    else:
+        with raises(allfold.DisagreementError, "tag 7", "tag 8"):
+            dist.recv(torch.zeros(1), 0, tag=8)
+    dist.barrier()
+
+
+@check
+def pytorchs_timeout_applies():
+    group = dist.new_group(timeout=timedelta(seconds=5))
+    if RANK == 0:
+        with raises(allfold.TimeoutError, "rank 1"):
+            dist.barrier(group)
+    dist.barrier()
+
+
+@check
+def disagreement_fails_the_work_and_its_future():
+    work = dist.all_reduce(torch.zeros(2 + RANK), group=dist.new_group(), async_op=True)
+    with raises(allfold.DisagreementError):
+        work.wait()
+    with raises(RuntimeError, "DisagreementError"):
+        work.get_future().wait()
+    assert not work.is_success()
+
+
+@check
+def a_death_ends_ddps_backward_pass():
+    network = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    loss = network(torch.ones(2)).sum()
+    dist.barrier()
+    if RANK == 1:
+        time.sleep(0.5)
+        die()
+    with raises(RuntimeError, "RemoteError", "rank 1"):
+        loss.backward()
+
+
+# With no destroy_process_group, as many programs end.
+run_checks()

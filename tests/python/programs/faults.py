@@ -1,0 +1,118 @@
+"""Disagreement, abort, Ctrl-C, timeout, fork and death, on host arrays. It needs three ranks."""
+
+import os
+import pickle
+import signal
+import threading
+import time
+
+import numpy
+
+import allfold
+from rank import RANK, SIZE, STORE, check, die, raises, run_checks
+
+
+def join(key, **choices):
+    return allfold.init(STORE, RANK, SIZE, key=key, **choices)
+
+
+def total(communicator):
+    ones = numpy.ones(1)
+    communicator.all_reduce(ones)
+    return ones[0]
+
+
+@check
+def disagreement_gives_both_calls_on_every_rank():
+    world = join("disagreement")
+    assert total(world) == SIZE
+    with raises(allfold.DisagreementError, "float32", "int32"):
+        world.all_reduce(numpy.zeros(4, "int32" if RANK == 1 else "float32"))
+    with raises(allfold.DisagreementError):
+        world.barrier()
+
+
+@check
+def another_thread_aborts_a_call():
+    world = join("abort")
+    if RANK == 0:
+        # The timer can run only if the call has released the GIL.
+        threading.Timer(0.2, world.abort).start()
+        with raises(allfold.AbortedError):
+            world.receive(numpy.zeros(1), 1)
+    else:
+        with raises(allfold.RemoteError, "rank 0") as caught:
+            world.receive(numpy.zeros(1), 0)
+        assert caught[0].rank == 0
+    STORE.set(f"aborted-{RANK}", b"")
+    STORE.get("aborted-0")
+
+
+def interrupted(call):
+    # A real signal, as from a terminal. The handler is set because background jobs ignore SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with raises(KeyboardInterrupt):
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        call()
+
+
+@check
+def ctrl_c_ends_a_call_and_a_join():
+    world = join("interrupt")
+    if RANK == 0:
+        interrupted(world.barrier)
+        with raises(allfold.AbortedError):
+            world.barrier()
+        interrupted(lambda: join("nobody comes"))
+        STORE.set("interrupted", b"")
+    STORE.get("interrupted")
+
+
+@check
+def a_timeout_names_the_late_rank():
+    join("in step").barrier()
+    world = join("timeout", timeout=5)
+    if RANK == 2:
+        STORE.get("timed-out-0"), STORE.get("timed-out-1")
+        return
+    with raises(allfold.TimeoutError, "rank 2") as caught:
+        world.barrier()
+    STORE.set(f"timed-out-{RANK}", b"")
+    assert caught[0].rank == 2
+
+
+@check
+def a_forked_child_is_refused_and_harms_nothing():
+    world, memory = join("fork"), allfold.zeros(1000)
+    if (child := os.fork()) == 0:
+        try:
+            with raises(allfold.InvalidUsageError, "fork"):
+                world.barrier()
+            world.abort()
+            del world, memory
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    memory += 1
+    world.all_reduce(memory)
+    assert (memory == SIZE).all()
+
+
+@check
+def survivors_name_a_killed_rank_and_carry_on():
+    world = join("death")
+    pid = numpy.array([os.getpid()])
+    world.broadcast(pid, root=1)
+    world.barrier()
+    if RANK == 1:
+        time.sleep(0.5)
+        die()
+    with raises(allfold.RemoteError, "rank 1", str(pid[0])) as caught:
+        total(world)
+    assert pickle.loads(pickle.dumps(caught[0])).rank == 1
+    with world.shrink([caught[0].rank]) as survivors:
+        assert (survivors.rank, total(survivors)) == (RANK // 2, 2)
+
+
+run_checks()

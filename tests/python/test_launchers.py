@@ -1,0 +1,64 @@
+"""Jobs under real launchers, and the tutorial's training run."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TUTORIAL = Path(__file__).parents[2] / "lib/python/examples/train.py"
+ALLFOLD = [sys.executable, "-m", "allfold"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--local-addr=127.0.0.1"]
+
+
+def said(*command):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [[*ALLFOLD, "run", "-n", "2", "--"], [*TORCHRUN, "--no-python"]],
+    ids=["allfold run", "torchrun"],
+)
+def test_init_joins_the_launchers_job_twice(launcher):
+    code = (
+        "import allfold, numpy, os\n"
+        "for _ in range(2):\n"
+        "    with allfold.init(timeout=100) as world:\n"
+        "        total = numpy.array([world.rank + 1])\n"
+        "        world.all_reduce(total)\n"
+        "        os.write(1, b'%d:%d ' % (world.rank, total[0]))\n"
+    )
+    assert sorted(said(*launcher, sys.executable, "-c", code).split()) == [
+        "0:3",
+        "0:3",
+        "1:3",
+        "1:3",
+    ]
+
+
+def test_bench_joins_torchruns_job():
+    report = json.loads(
+        said(*TORCHRUN, "--no-python", *ALLFOLD, "bench", "--json", "--max-bytes=1K")
+    )
+    assert report["ranks"] == 2
+
+
+def test_the_tutorial_ends_with_gloos_weights(tmp_path):
+    import torch
+
+    for backend in ("allfold", "gloo"):
+        printed = said(*TORCHRUN, TUTORIAL, "--backend", backend, "--save", tmp_path / backend)
+        losses = [float(line.split()[-1]) for line in printed.splitlines() if "loss" in line]
+        assert losses[-1] < losses[0] / 2
+    torch.testing.assert_close(torch.load(tmp_path / "allfold"), torch.load(tmp_path / "gloo"))
+
+
+def test_the_manual_shows_the_tutorial_as_it_is():
+    assert TUTORIAL.read_text() in (TUTORIAL.parents[3] / "docs/python.md").read_text()
