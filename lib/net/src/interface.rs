@@ -161,7 +161,8 @@ pub(crate) fn places_to_listen(config: &Config, offered: &[Interface]) -> Vec<So
 
 /// Orders a peer's addresses for dialling from `ours`: those on a subnet of ours, then those that
 /// need a router, then those that only work by luck. Ties keep the peer's order. Loopback
-/// comes first for a peer that has no address but ours.
+/// comes first for a peer that has no address but ours, and is otherwise tried only if one side
+/// has nothing else.
 pub(crate) fn routes(
     ours: &[Interface],
     family: Family,
@@ -169,6 +170,8 @@ pub(crate) fn routes(
     port: u16,
 ) -> Vec<SocketAddr> {
     let mut routes = Vec::new();
+    let only_loopback =
+        theirs.iter().all(IpAddr::is_loopback) || ours.iter().all(|one| one.address.is_loopback());
     let is_here = theirs.iter().all(|&address| ours.iter().any(|one| one.address == address));
     for &address in theirs.iter().filter(|&&address| family.allows(address)) {
         if is_link_local(address) {
@@ -178,7 +181,8 @@ pub(crate) fn routes(
             let near = ours.iter().any(|one| one.is_on_subnet_of(address));
             let cost = match address.is_loopback() {
                 true if is_here => -1,
-                true => 3,
+                true if only_loopback => 3,
+                true => continue,
                 false => i8::from(!near),
             };
             routes.push((cost, (address, port).into()));
@@ -293,7 +297,9 @@ mod tests {
     fn near_addresses_are_dialled_first() {
         let theirs = ["127.0.0.1", "fe80::9", "192.0.2.1", "10.0.1.9"].map(|a| a.parse().unwrap());
         let order = |family| format!("{:?}", routes(&host(), family, &theirs, 5));
-        assert_eq!(order(Family::Any), "[10.0.1.9:5, 192.0.2.1:5, [fe80::9%7]:5, 127.0.0.1:5]");
+        assert_eq!(order(Family::Any), "[10.0.1.9:5, 192.0.2.1:5, [fe80::9%7]:5]");
         assert_eq!(order(Family::V6), "[[fe80::9%7]:5]");
+        let here = ["10.0.1.5", "127.0.0.1"].map(|address| address.parse().unwrap());
+        assert!(routes(&host(), Family::Any, &here, 5)[0].ip().is_loopback());
     }
 }

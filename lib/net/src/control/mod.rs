@@ -235,6 +235,8 @@ impl Control {
         }
         match end.and_then(|end| Some((end, self.links.remove(&peer)?.greeted))) {
             None | Some((End::Exhausted(_), _)) => {}
+            // Hanging up is how a peer answers our goodbye.
+            Some(_) if self.is_leaving() => {}
             Some((End::Closed, false)) => self.link_to(peer),
             Some((end, _)) => self.lose(peer, self.accuse(end.cause(), peer, &end)),
         }

@@ -70,10 +70,21 @@ impl Search {
     }
 }
 
+const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+/// The addresses that `host` stands for, if it says that the job keeps to this machine.
+pub(super) fn loopback_named(host: &str) -> Vec<IpAddr> {
+    match host.parse::<IpAddr>() {
+        Ok(address) if address.is_loopback() => vec![address],
+        Err(_) if host.eq_ignore_ascii_case("localhost") => LOOPBACK.into(),
+        _ => Vec::new(),
+    }
+}
+
 /// The addresses of `host` as far as they are known without asking a resolver, and whether asking
 /// could add any. This host's own name need not resolve.
 fn without_resolver(host: &str) -> (Vec<IpAddr>, bool) {
-    let loopback = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    let loopback = LOOPBACK.to_vec();
     let first_label = |name: &str| name.split('.').next().map(str::to_ascii_lowercase);
     match host.parse::<IpAddr>() {
         Ok(address) if address.is_unspecified() => (loopback, false),

@@ -6,7 +6,8 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    net::{IpAddr, SocketAddr},
+    io,
+    net::SocketAddr,
     ops::RangeInclusive,
     sync::{Arc, Condvar, Mutex, Weak},
     thread::JoinHandle,
@@ -17,9 +18,10 @@ use super::{
     UniqueId,
     id::{Place, server_name},
     job::{Guest, Job},
+    locate::loopback_named,
 };
 use crate::{
-    Config, Descriptor, Family, Interface, PerProcess, Result,
+    Config, Descriptor, Error, Family, Interface, PerProcess, Result,
     background::lock,
     card::{Identity, draw},
     connection::{
@@ -38,6 +40,18 @@ pub(crate) const ROOT: u32 = u32::MAX;
 const MAX_OPEN_IDS: usize = 1 << 16;
 /// How long rank 0 stays, after a failed join, for ranks that are between two tries.
 const LAST_CALL: Duration = Duration::from_millis(300);
+
+/// How long the root may be unable to accept anyone before it closes its doors.
+const STARVATION: Duration = Duration::from_secs(1);
+
+/// When a root of this process last closed for want of descriptors or memory, and the error number.
+static COLLAPSE: PerProcess<Mutex<Option<(Instant, i32)>>> = PerProcess::new();
+
+/// Why a root of this process has closed since `start`. It had no means to tell its callers.
+pub(super) fn collapse_since(start: Instant) -> Option<Error> {
+    let (_, code) = lock(COLLAPSE.get()).filter(|&(when, _)| when >= start)?;
+    Some(Error::system("accept the ranks' connections", io::Error::from_raw_os_error(code)))
+}
 
 /// What makes two roots interchangeable.
 type Site = (Vec<Interface>, Vec<SocketAddr>, Option<RangeInclusive<u16>>, Option<String>);
@@ -60,6 +74,8 @@ struct State {
     acceptor: Option<Acceptor>,
     /// Given up when descriptors run out, to make room for telling ranks so.
     spare: Option<Descriptor>,
+    /// Since when every attempt to accept has failed.
+    starved_since: Option<Instant>,
     /// The ids that ranks may present.
     open: BTreeSet<u64>,
     issued: u32,
@@ -120,10 +136,7 @@ impl HostedRoot {
     pub(crate) fn start(id: &UniqueId, rank: u32, config: &Config) -> Result<Option<Self>> {
         let (Place::Agreed { host }, 0) = (&id.place, rank) else { return Ok(None) };
         // A name may stand for any of our addresses, or for a forwarder's, so listen on them all.
-        let places = match host.parse::<IpAddr>() {
-            Ok(address) if address.is_loopback() => vec![(address, 0).into()],
-            _ => Vec::new(),
-        };
+        let places: Vec<_> = loopback_named(host).into_iter().map(|ip| (ip, 0).into()).collect();
         let (tcp, _) = listen_tcp(&places, Family::Any, Some(&(id.port..=id.port)))?;
         let (server, thread) =
             Server::start(Secrets::Agreed(id.key()), id.local_name(config), tcp)?;
@@ -161,6 +174,7 @@ impl Server {
             secrets,
             acceptor: Some(Acceptor::new(listen_local(name)?, tcp, &poller)?),
             spare: Some(poller.placeholder()?),
+            starved_since: None,
             open: BTreeSet::from([0]),
             issued: 0,
             jobs: HashMap::new(),
@@ -217,9 +231,24 @@ impl State {
             (Token::Link(number), _) => return self.hear(number),
             _ => Ok(()),
         };
-        if let Err(error) = outcome {
-            self.spare = None;
-            self.jobs.values_mut().for_each(|job| job.fail_at_root(&error));
+        match outcome {
+            Err(error) => self.starve(&error),
+            Ok(()) if token != Token::Woken => self.starved_since = None,
+            Ok(()) => {}
+        }
+    }
+
+    fn starve(&mut self, error: &Error) {
+        self.spare = None;
+        self.jobs.values_mut().for_each(|job| job.fail_at_root(error));
+        // Another thread may have taken the spare's place. Closing at least wakes those who queue.
+        if self.starved_since.get_or_insert_with(Instant::now).elapsed() > STARVATION {
+            tracing::error!("the root gives up on its unused ids: {error}");
+            if let Error::System { error, .. } = error {
+                *lock(COLLAPSE.get()) = error.raw_os_error().map(|code| (Instant::now(), code));
+            }
+            self.open.clear();
+            self.acceptor = None;
         }
     }
 

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{ROOT, UniqueId, id::Place, job::version_clash, locate::Search};
+use super::{ROOT, UniqueId, id::Place, job::version_clash, locate::Search, root::collapse_since};
 use crate::{
     Cancel, Cause, Config, Error, Failure, Interface, Result,
     card::{Card, Identity},
@@ -98,7 +98,8 @@ impl Visit<'_> {
             }
             if !self.patient || stranger_since.is_some_and(|since| now - since > STRANGER_PATIENCE)
             {
-                return Err(Error::Unreachable(format!("cannot reach {tried}")));
+                let unreachable = || Error::Unreachable(format!("cannot reach {tried}"));
+                return Err(collapse_since(start).unwrap_or_else(unreachable));
             }
             if now >= warn_at {
                 warn_at = now + 5 * WARN_AFTER;

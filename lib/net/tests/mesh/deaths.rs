@@ -79,8 +79,7 @@ fn a_stopped_rank_is_not_dead_blocks_no_news_and_holds_nobody_back() {
     assert!(start.elapsed() < Duration::from_secs(1));
 }
 
-/// Whether the worker is waiting on an open connection, which in a join is the one to the root.
-fn has_called_the_root(worker: &Worker) -> bool {
+fn has_an_event_queue(worker: &Worker) -> bool {
     let files = std::fs::read_dir(format!("/proc/{}/fd", worker.pid())).unwrap().flatten();
     let targets = files.filter_map(|file| std::fs::read_link(file.path()).ok());
     targets.into_iter().any(|target| target.to_string_lossy().contains("eventpoll"))
@@ -96,7 +95,7 @@ fn a_death_while_joining_is_named_even_when_it_takes_the_root_along() {
             let id = &id;
             let others =
                 [1, 3].map(|rank| scope.spawn(move || join(id, rank, 5, &config(rank / 2))));
-            eventually("the worker joins", || has_called_the_root(&worker));
+            eventually("the worker joins", || has_an_event_queue(&worker));
             thread::sleep(Duration::from_secs(1));
             worker.signal(Signal::KILL);
             for other in others {

@@ -41,6 +41,7 @@ alone! {
     unused_ids_cost_nothing,
     idle_threads_sleep,
     running_out_of_descriptors_gives_the_limit,
+    a_root_whose_every_descriptor_is_taken_leaves_nobody_waiting,
     a_file_size_limit_is_an_error_and_no_signal,
     timer_signals_and_high_descriptors_do_no_harm,
     a_child_forked_at_any_moment_inherits_nothing,
@@ -117,6 +118,15 @@ fn running_out_of_descriptors_gives_the_limit() {
     for (most, error) in errors {
         assert!(error.contains(&format!("the limit is {most} open descriptors")), "{error}");
     }
+}
+
+fn a_root_whose_every_descriptor_is_taken_leaves_nobody_waiting() {
+    let (id, caller) = (new_id(), Worker::start());
+    // With a limit below every number in use, closing a descriptor makes no room.
+    limit(Resource::Nofile, 3);
+    caller.join(&id, 0, 2, 0);
+    let error = caller.answer();
+    assert!(error.starts_with("cannot reach the id's maker"), "{error}");
 }
 
 fn a_file_size_limit_is_an_error_and_no_signal() {

@@ -58,13 +58,15 @@ fn descriptors_pass_only_within_a_machine() {
 }
 
 #[test]
-fn a_notice_sent_just_before_leaving_arrives() {
-    for hosts in [[0; 7], [0, 1, 2, 3, 4, 5, 6]] {
+fn a_notice_sent_just_before_leaving_arrives_and_slanders_nobody() {
+    for hosts in [[0; 7], [0, 1, 2, 3, 4, 5, 6]].repeat(20) {
         let meshes = job(hosts);
         let notices = listen(&meshes[1], 0);
         meshes[5].notify(1, 0, b"last").unwrap();
         meshes[5].leave();
         assert_eq!(notices.recv_timeout(PATIENCE).unwrap(), (5, b"last".to_vec()));
+        eventually("the goodbye arrives", || meshes[1].is_lost(5));
+        assert_eq!((0..7).filter(|&rank| meshes[1].is_lost(rank)).collect::<Vec<_>>(), [5]);
     }
 }
 
@@ -98,6 +100,38 @@ fn however_many_leave_the_rest_hear_everything() {
         }
         stay[0].fail(complaint(3));
         eventually("the failure spreads", || stay.iter().all(Mesh::has_failed));
+    }
+}
+
+/// Ranks leave one by one, at random, straight after sending notices to random others.
+#[test]
+fn churn_never_fails_a_job_or_loses_a_notice() {
+    let mut state = 0x2545_F491_4F6C_DD1Du64;
+    let mut below = |bound: u32| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 33) as u32 % bound
+    };
+    for _ in 0..40 {
+        let (size, hosts) = (3 + below(12), 1 + below(5));
+        let meshes = job((0..size).map(|_| below(hosts)).collect::<Vec<_>>());
+        let keeper = &meshes[below(size) as usize];
+        let notices = listen(keeper, 0);
+        let goers = meshes.iter().filter(|mesh| mesh.rank() != keeper.rank());
+        let plans: Vec<_> = goers.map(|mesh| (mesh, below(3000), below(size), below(2))).collect();
+        each(plans, |(mesh, pause, other, abort)| {
+            std::thread::sleep(std::time::Duration::from_micros(pause.into()));
+            mesh.notify(other, 1, &[]).unwrap();
+            mesh.notify(keeper.rank(), 0, &[]).unwrap();
+            assert_eq!(mesh.failure(), None);
+            if abort == 1 {
+                mesh.abort();
+            }
+            mesh.leave();
+        });
+        (1..size).for_each(|_| _ = notices.recv_timeout(PATIENCE).unwrap());
+        let lost = || (0..size).filter(|&rank| keeper.is_lost(rank)).count() as u32;
+        eventually("the last rank knows that it is alone", || lost() == size - 1);
+        assert_eq!(keeper.failure(), None);
     }
 }
 

@@ -1,0 +1,9 @@
+//! Jobs across hosts, through the public API and the `allfold` command. A host is a network
+//! namespace with a name of its own, which does not resolve. Run by `ci/test network`.
+
+mod finding;
+mod host;
+mod job;
+mod launchers;
+mod scale;
+mod silence;

@@ -1,0 +1,104 @@
+//! A host whose packets are dropped is noticed within 30 s. A stopped process is not such a host.
+
+use std::{
+    process::Command,
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use allfold_net::{Cancel, Config, Mesh, UniqueId};
+use rustix::process::Signal;
+
+use crate::{
+    host::{Host, cluster, pair},
+    job::{Job, RANK, Rank, assert_says},
+};
+
+const LIMIT: Duration = Duration::from_secs(30);
+
+fn cut_off_the_third_host(before: &str, after: &str) {
+    let ([a, b, c], switch) = cluster([&["10.1.0.1/24"], &["10.1.0.2/24"], &["10.1.0.3/24"]]);
+    let job = Job::start(&[&a, &a, &b, &b, &c], "ALLFOLD_LOG=off");
+    job.works().tell(before);
+    thread::sleep(Duration::from_secs(1));
+    let start = Instant::now();
+    switch.cut_off(&c);
+    let culprit = format!("rank 4 (host node-2, process {})", job.ranks[4].pid());
+    let first_error = |rank: usize| {
+        std::iter::repeat_with(|| job.ranks[rank].line()).find(|line| line != "done").unwrap()
+    };
+    job.tell(after);
+    (0..4).for_each(|rank| assert_says(&first_error(rank), &["error Remote 4", &culprit]));
+    assert_says(&first_error(4), &["error Remote"]);
+    assert!(start.elapsed() < LIMIT, "it took {:?}", start.elapsed());
+}
+
+#[test]
+fn in_the_middle_of_calls() {
+    cut_off_the_third_host("sum-for-ever", "sum 1");
+}
+
+#[test]
+fn between_calls() {
+    cut_off_the_third_host("sum 1", "sum 262144");
+}
+
+#[test]
+fn while_the_job_is_forming() {
+    let ([a, b], switch) = pair();
+    let start_rank = |host: &Host, rank| {
+        let mut command = host.command(RANK);
+        Rank::start(command.env("ALLFOLD_ROOT", "10.1.0.1:7000"), rank, 3)
+    };
+    let ranks = [start_rank(&a, 0), start_rank(&b, 1)];
+    while a.sh("ss -Htn state established sport = 7000").is_empty() {
+        thread::sleep(Duration::from_millis(50));
+    }
+    thread::sleep(Duration::from_secs(2));
+    let start = Instant::now();
+    switch.cut_off(&b);
+    assert_says(&ranks[0].line(), &["error Remote 1", "host node-1", "silent"]);
+    assert_says(&ranks[1].line(), &["error Remote 0", "host node-0", "silent"]);
+    assert!(start.elapsed() < LIMIT, "it took {:?}", start.elapsed());
+}
+
+#[test]
+fn a_process_stopped_with_its_window_full_carries_on_later() {
+    let ([a, b], _switch) = pair();
+    let job = Job::start(&[&a, &b], "");
+    job.works();
+    job.ranks[0].tell("send 1 1");
+    job.ranks[1].tell("receive 0 1");
+    job.expect("done").ranks[1].signal(Signal::STOP);
+    job.ranks[0].tell("send 1 50000000");
+    thread::sleep(LIMIT);
+    job.ranks[1].signal(Signal::CONT);
+    job.ranks[1].tell("receive 0 50000000");
+    job.expect("done");
+}
+
+/// The same for the control link, which the public API has no way to fill.
+#[test]
+fn a_control_link_may_stay_full_for_long() {
+    // The stage has given this process a network of its own.
+    assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
+    let id = UniqueId::new(&Config::default()).unwrap();
+    let join = |rank: u32| {
+        let mut config = Config::default();
+        config.host_id = Some(rank.to_string());
+        Mesh::join(&id, rank, 2, &config, &Cancel::new()).unwrap()
+    };
+    let (sender, receiver) = thread::scope(|scope| {
+        let other = scope.spawn(|| join(1));
+        (join(0), other.join().unwrap())
+    });
+    let (arrived, arrivals) = mpsc::channel();
+    receiver.on_notice(0, Box::new(|_, _| thread::sleep(LIMIT)));
+    receiver.on_notice(1, Box::new(move |_, _| arrived.send(()).unwrap()));
+    sender.notify(1, 0, &[]).unwrap();
+    thread::sleep(Duration::from_secs(1));
+    (0..300).for_each(|_| sender.notify(1, 1, &[0; 60_000]).unwrap());
+    (0..300).for_each(|_| arrivals.recv_timeout(2 * LIMIT).unwrap());
+    assert_eq!((sender.failure(), receiver.failure()), (None, None));
+}
