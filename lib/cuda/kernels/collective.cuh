@@ -5,6 +5,14 @@
 // per operand finds its bytes and waits for its message or for room; the team moves the bytes; and
 // the same threads post and release.
 
+// The operand that one thread minds in a batch.
+struct Charge {
+  Operand op;
+  Queue queue;
+
+  INLINE bool is_message() const { return op.place == PLACE_PEER; }
+};
+
 struct Channel {
   const Collective& args;
   const Team& team;
@@ -13,25 +21,24 @@ struct Channel {
 
   INLINE const Operand& operand(u32 index) const { return ((const Operand*)args.program)[index]; }
   INLINE u32 queue_of(const Operand& op) const { return 2 * team.index + op.track; }
+  INLINE u32 end_iteration() const { return least(args.end_iteration, rounds + args.lag); }
 
   INLINE u32 cut(u32 window, u32 bound) const {
     return bound == 1 << 24 ? window : u32(u64(window) * bound >> 24) & ~(args.align - 1);
   }
 
-  // As the Rust side's Schedule::extent. Returns where the operand starts in a block, in units.
-  INLINE u64 locate(const Operand& op, u32 round, Entry& entry) const {
+  // As the Rust side's Schedule::extent: sets the operand's length, and returns its offset in a block of `place`.
+  INLINE u64 locate(const Operand& op, u32 round, u32 place, u32 block, Entry& entry) const {
     const u64 base = u64(round * args.channels + team.index) * args.window;
     const u32 window = u32(least(u64(args.window), args.count - base)), from = cut(window, op.from);
     entry.bytes = (cut(window, op.to) - from) * (op.partial ? args.partial_bytes : args.unit_bytes);
-    if (op.place == PLACE_SCRATCH) {
-      const u32 start = round % (args.lag + 1) * args.window + from;
-      entry.address = args.scratch + team.index * args.scratch_bytes + start * args.partial_bytes;
-    } else if (op.place != PLACE_PEER) {
-      entry.address = args.buffers[op.place] + (op.index * args.count + base + from) * args.unit_bytes;
-      entry.streaming = (args.context.flags & STREAMING) != 0;
-    }
-    return base + from;
+    if (place == PLACE_SHELF) return (2 * team.index + round % 2) * args.slot_bytes;
+    if (place == PLACE_SCRATCH) return team.index * args.scratch_bytes + (round % (args.lag + 1) * args.window + from) * args.partial_bytes;
+    return (block * args.count + base + from) * args.unit_bytes;
   }
+
+  // Where the peer sees the place that this message can be lent from, or 0.
+  INLINE u64 lender(const Operand& op) const { return op.lends && op.index < WAYS ? args.lent[(op.lends - 1) * WAYS + op.index] : 0; }
 
   // Waits until at most `unread` messages are; false if told to stop.
   INLINE bool await_credit(const Queue& queue, u32 peer, u32 unread) const {
@@ -67,75 +74,75 @@ struct Channel {
   INLINE void give_up(u32 iteration, u32 index) const {
     revoke_loans();
 #pragma unroll 1
-    for (; iteration < least(args.end_iteration, rounds + args.lag); iteration++, index = 0)
+    for (; iteration < end_iteration(); iteration++, index = 0)
 #pragma unroll 1
       for (; index < args.operands; index++) {
         const Operand& op = operand(index);
         if (op.place != PLACE_OUTPUT || !op.writes || iteration - op.lag >= rounds) continue;
         Entry entry = Entry();
-        locate(op, iteration - op.lag, entry);
-        spoil(entry.address, entry.bytes, team.member, TEAM_THREADS);
+        const u64 offset = locate(op, iteration - op.lag, PLACE_OUTPUT, op.index, entry);
+        spoil(args.buffers[PLACE_OUTPUT] + offset, entry.bytes, team.member, TEAM_THREADS);
       }
   }
 
-  INLINE void work(u32 operands, const Reduction& reduction) const {
+  INLINE void work(u32 operands, bool any_misaligned) const {
     Warp warp(team);
 #pragma unroll 1
     for (const Entry* task = team.entries; task < team.entries + operands; task += task->sources + task->destinations) {
       if (task->bytes == 0) continue;
-      if (task->action == ACTION_COPY) copy(warp, task);
-      else fold(warp, task, reduction, args.context.ranks);
+      const bool aligned = !any_misaligned || is_aligned(task);
+      if (task->action == ACTION_COPY) copy(warp, task, aligned);
+      else fold(warp, task, aligned, args.reduction, args.context.ranks);
     }
   }
 
-  // Runs the batch that starts at operand `first`; false if told to stop.
-  INLINE bool run_batch(u32 iteration, u32 first, u32 operands, const Reduction& reduction) const {
-    bool linked = false, stopped = false;
-    u64 lent = 0;
-    if (team.member < operands) {
-      const Operand op = operand(first + team.member);
-      Entry entry = Entry();
-      entry.sources = op.sources, entry.destinations = op.destinations, entry.level = op.level;
-      entry.action = op.action, entry.finishes = op.finishes, entry.partial = op.partial;
-      if (iteration - op.lag < rounds) {
-        const u64 start = locate(op, iteration - op.lag, entry);
-        linked = op.place == PLACE_PEER;
-        if (linked) {
-          Queue queue;
-          queue.open(args.context, op.index, queue_of(op), op.writes);
-          entry.address = queue.slot(op.writes, args.slots + queue_of(op) * 2 * args.slot_bytes, args.slot_bytes);
-          if (op.writes) {
-            lent = op.lends && op.index < WAYS ? args.lent[(op.lends - 1) * WAYS + op.index] : 0;
-            if (lent) lent += (op.lent_block * args.count + start) * args.unit_bytes, entry.address = 0;
-            stopped = !await_credit(queue, op.index, 1);
-          } else {
-            stopped = !await_message(queue, op.index, lent);
-            if (lent) entry.address = lent;
-          }
-        }
-      }
-      team.entries[team.member] = entry;
-    }
-    if (team.any(stopped)) return false;
-    work(operands, reduction);
+  INLINE Charge take_charge(u32 first) const {
+    Charge charge = Charge();
+    charge.op = operand(first + team.member);
+    if (charge.is_message()) charge.queue.open(args.context, charge.op.index, queue_of(charge.op), charge.op.writes);
+    return charge;
+  }
 
-    // The operand and its queue are read again, since the work needs every register.
-    const Operand& op = operand(first + least(team.member, operands - 1));
-    Queue queue = Queue();
-    if (linked) queue.open(args.context, op.index, queue_of(op), op.writes);
-    const bool borrowed = lent && !op.writes;
-    if (team.any(borrowed)) {
-      stopped = borrowed && load32(queue.link.inbox + MAILBOX_REVOKED) != 0;
-      if (stopped) await_stop(args.context);
-      if (team.any(stopped)) return false;
+  // Finds the operand's bytes in `round`, and waits until they may be used; false if told to stop.
+  INLINE bool prepare(const Charge& charge, u32 round, Entry& entry, u64& lent) const {
+    const Operand& op = charge.op;
+    const u64 offset = locate(op, round, charge.is_message() ? op.lends - 1 : op.place, charge.is_message() ? op.lent_block : op.index, entry);
+    if (!charge.is_message()) {
+      entry.address = offset + args.buffers[op.place];
+      entry.streaming = op.place <= PLACE_OUTPUT && (args.context.flags & STREAMING);
+      return true;
     }
-    if (linked) {
-      if (op.writes) queue.post(call, lent, team.entries[team.member].bytes);
-      else queue.release();
-      Queue::counters(args.context, op.index, queue_of(op), op.writes)->messages = queue.messages;
+    entry.address = charge.queue.slot(op.writes, args.slots + queue_of(op) * 2 * args.slot_bytes, args.slot_bytes);
+    if (op.writes) {
+      if (lender(op)) lent = lender(op) + offset, entry.address = 0;
+      return await_credit(charge.queue, op.index, 1);
     }
-    // The next batch may give this queue to another thread.
-    if (operands != args.operands) team.any(false);
+    const bool arrived = await_message(charge.queue, op.index, lent);
+    if (lent) entry.address = lent;
+    return arrived;
+  }
+
+  // False if told to stop.
+  INLINE bool run_batch(Charge& charge, u32 operands, u32 iteration) const {
+    const Operand& op = charge.op;
+    const bool active = team.member < operands && iteration - op.lag < rounds;
+    Entry entry = Entry();
+    entry.sources = op.sources, entry.destinations = op.destinations, entry.level = op.level;
+    entry.action = op.action, entry.finishes = op.finishes, entry.partial = op.partial;
+    u64 lent = 0;
+    bool stopped = active && !prepare(charge, iteration - op.lag, entry, lent);
+    if (team.member < operands) team.entries[team.member] = entry;
+    if (team.any(stopped)) return false;
+    work(operands, team.any(entry.address % 16 != 0));
+    team.publish(active && charge.is_message() && op.writes);
+    stopped = lent && !op.writes && load32(charge.queue.link.inbox + MAILBOX_REVOKED) != 0;
+    if (stopped) await_stop(args.context);
+    if (team.any(stopped)) return false;
+    if (active && charge.is_message()) {
+      if (op.writes) charge.queue.post(call, lent, entry.bytes);
+      else charge.queue.release();
+      Queue::counters(args.context, op.index, queue_of(op), op.writes)->messages = charge.queue.messages;
+    }
     return true;
   }
 
@@ -144,29 +151,30 @@ struct Channel {
     bool stopped = false;
     team.any(false);
 #pragma unroll 1
-    for (u32 index = team.member; index < args.operands; index += TEAM_THREADS) {
-      const Operand& op = operand(index);
-      if (!op.lends || !args.lent[(op.lends - 1) * WAYS + op.index]) continue;
-      Queue queue;
-      queue.open(args.context, op.index, queue_of(op), true);
-      stopped |= !await_credit(queue, op.index, 0);
+    for (u32 first = 0; first + team.member < args.operands; first += TEAM_THREADS) {
+      if (!lender(operand(first + team.member))) continue;
+      const Charge charge = take_charge(first);
+      stopped |= !await_credit(charge.queue, charge.op.index, 0);
     }
     return !team.any(stopped);
   }
 
-  INLINE bool run(bool failed) const {
-    Reduction reduction = args.reduction;
-    if (reduction.scalar_at) reduction.scalar = load_bytes(reduction.scalar_at, args.unit_bytes);
-    u32 iteration = args.first_iteration, first = 0;
+  INLINE void run(bool failed) const {
+    u32 iteration = args.first_iteration, first = 0, operands = args.first_batch;
+    Charge charge = team.member < operands ? take_charge(0) : Charge();
+    failed = team.any(failed);
 #pragma unroll 1
-    while (!failed && first < args.operands && iteration < least(args.end_iteration, rounds + args.lag)) {
-      const u32 operands = operand(first).batch;
-      failed = !run_batch(iteration, first, operands, reduction);
-      if (!failed && (first += operands) == args.operands) iteration++, first = 0;
+    while (!failed && iteration < end_iteration()) {
+      if ((failed = !run_batch(charge, operands, iteration))) break;
+      if ((first += operands) == args.operands) iteration++, first = 0;
+      if (operands == args.operands) continue;
+      // The barrier hands each queue's count to the thread that minds it next.
+      team.any(false);
+      operands = operand(first).batch;
+      if (team.member < operands) charge = take_charge(first);
     }
     if (!failed && (args.context.flags & LENDS)) failed = !await_loans();
     if (failed) give_up(iteration, first);
-    return !failed;
   }
 };
 
@@ -190,18 +198,19 @@ INLINE void arrive(const Context& context, u64 board, Fingerprint call) {
   for (u32 rank = 0; rank < context.ranks; rank++) store32(FIELD(Board, board, bells[rank]), 1);
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS* TEAM_THREADS, 1) allfold_collective(const Collective args) {
+extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_collective(const Collective args) {
   __shared__ Entry entries[BLOCK_TEAMS][TEAM_THREADS];
   const Context& context = args.context;
   const Team team(entries);
   const u64 calls = FIELD(State, context.state, calls), blocks_done = FIELD(State, context.state, blocks_done);
+  await_previous_kernel();
   const Fingerprint call = numbered(args.fingerprint, load32(calls));
   const bool failed = has_failed(context);
   if (block_index() == 0 && thread_index() == block_threads() - 1 && args.first_iteration == 0)
     publish(FIELD(Status, context.status, history[call.z % HISTORY * 4]), call);
   if (team.index < args.channels) {
     const Channel channel = {args, team, call, (args.rounds - team.index + args.channels - 1) / args.channels};
-    channel.run(team.any(failed));
+    channel.run(failed);
   }
 
   any_in_block(false);

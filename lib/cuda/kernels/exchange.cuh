@@ -3,116 +3,132 @@
 // Data travels in packets that carry a flag in every eight bytes, so its arrival needs no header
 // after it. Each block also sends every peer the call's fingerprint, and ends only when it has
 // theirs. No rank can therefore be two exchanges ahead, and two buffers need no credits.
+//
+// A lone warp runs about 300 instructions a microsecond, so their number is what a call costs. The
+// code is specialised for 2, 4 and 8 ranks, and for one word per thread and peer or for as many as fit.
+
+// Flags repeat after 2^31 exchanges. Long before, each buffer is wiped while no peer can be writing it.
+OUTLINE void wipe(u64 buffer, u32 bytes) {
+#pragma unroll 1
+  for (u32 at = 16 * thread_index(); at < bytes; at += 16 * block_threads()) store128(buffer + at, Vector());
+  fence_system();
+}
 
 struct Exchanger {
   const Exchange& args;
-  Shape shape;
-  Fingerprint call;
   u32 flag;
   u32 buffer;  // Where this block's packets start in a mailbox.
 
-  // Slot j of a thread is one word for or from one peer: this word of the thread block's part.
-  INLINE u32 word(u32 j) const { return shape.fold(j) * block_threads() + thread_index(); }
-  INLINE u32 offset(u32 j) const { return 8 * (block_index() * args.block_words + word(j)); }
-  INLINE bool exists(u32 j) const { return word(j) < args.block_words && offset(j) < args.bytes; }
-  INLINE bool within(u32 mask, u32 j) const { return (mask >> shape.source(j) & 1) && exists(j); }
-  INLINE u32 packets(u32 j) const { return buffer + HEADER_BYTES * 2 + 16 * word(j); }
-
-  INLINE u64 read(u32 j) const {
-    const u64 address = args.input + shape.source(j) * args.input_stride + offset(j);
-    const u32 bytes = least(8u, args.bytes - offset(j));
-    return bytes == 8 && address % 8 == 0 ? *(const u64*)address : load_bytes(address, bytes);
-  }
-
-  INLINE void write(u32 j, u64 value) const {
-    const u64 address = args.output + shape.source(j) * args.output_stride + offset(j);
-    const u32 bytes = least(8u, args.bytes - offset(j));
-    if (bytes == 8 && address % 8 == 0) *(u64*)address = value;
-    else store_bytes(address, bytes, value);
-  }
-
-  // The block's last threads have the least data, so they greet one peer each.
-  INLINE u32 greeted() const { return block_threads() - 1 - thread_index(); }
-  INLINE bool greets() const { return greeted() < args.context.ranks && greeted() != args.context.rank; }
-
-  INLINE void send(const u64 (&words)[WAYS], u32 peers) const {
-    if (greets()) store_fingerprint(args.links[greeted()].outbox + buffer, call, flag);
-#pragma unroll
-    for (u32 j = 0; j < WAYS; j++)
-      if (within(args.sends & peers, j))
-        store128(args.links[shape.source(j)].outbox + packets(j), packet(u32(words[j]), u32(words[j] >> 32), flag));
-  }
-
-  // False if told to stop. Only the first block knows the call's number, so only it reports.
-  INLINE bool await_greeting() const {
+  // Compares calls with one peer; false if told to stop. Only the first block knows the call's number, so only it reports.
+  INLINE bool await_greeting(u32 peer, Fingerprint call) const {
     const Context& context = args.context;
     Patience patience;
     Fingerprint theirs;
-    while (!load_fingerprint(args.links[greeted()].inbox + buffer, flag, theirs))
-      if (block_index() ? patience.is_stopped(context) : patience.is_stopped(context, greeted(), LANE_COLLECTIVE, call)) return false;
+    while (!load_fingerprint(args.links[peer].inbox + buffer, flag, theirs))
+      if (block_index() ? patience.is_stopped(context) : patience.is_stopped(context, peer, LANE_COLLECTIVE, call)) return false;
     patience.end();
     if (!differ(call, theirs)) return true;
-    if (block_index() == 0) report_mismatch(context, greeted(), call, theirs);
+    if (block_index() == 0) report_mismatch(context, peer, call, theirs);
     await_stop(context);
     return false;
   }
 
-  INLINE bool receive(u64 (&words)[WAYS], u32 peers) const {
-    if (greets() && !await_greeting()) return false;
+  // The bytes of each block of the buffers that this thread block moves.
+  INLINE u32 start() const { return 8 * block_index() * args.block_words; }
+  INLINE u32 end() const { return least(args.bytes, start() + 8 * args.block_words); }
+  INLINE bool is_shallow() const { return args.block_words <= block_threads(); }
+
+  // Bytes of the word at `offset` in a block of the buffers.
+  INLINE u32 bytes_at(u32 offset) const { return least(8u, args.bytes - offset); }
+
+  INLINE u64 read(u64 block, u32 offset) const {
+    const u64 address = block + offset;
+    return bytes_at(offset) == 8 && address % 8 == 0 ? *(const u64*)address : load_bytes(address, bytes_at(offset));
+  }
+
+  INLINE void write(u64 block, u32 offset, u64 word) const {
+    const u64 address = block + offset;
+    if (bytes_at(offset) == 8 && address % 8 == 0) *(u64*)address = word;
+    else store_bytes(address, bytes_at(offset), word);
+  }
+
+  // Runs its arguments for DEPTH words of each of RANKS ranks. Two ranks both put themselves first,
+  // which saves registers and changes no result, since every operator commutes.
+#define EACH(...)                                                                                        \
+  _Pragma("unroll") for (u32 level = 0; level < DEPTH; level++)                                          \
+  _Pragma("unroll") for (u32 slot = 0; slot < RANKS; slot++) {                                           \
+    const u32 j = level * RANKS + slot, rank = RANKS == 2 ? slot ^ args.context.rank : slot;             \
+    const u32 word = level * block_threads() + thread_index(), offset = start() + 8 * word;              \
+    const u32 packet_at = buffer + 2 * HEADER_BYTES + 16 * word;                                         \
+    const bool exists = offset < end(), is_peer = RANKS == 2 ? slot == 1 : rank != args.context.rank;    \
+    (void)packet_at, (void)is_peer, (void)j;                                                             \
+    __VA_ARGS__;                                                                                         \
+  }
+
+  template <u32 RANKS, u32 DEPTH> INLINE void send(u64 (&words)[WAYS], bool failed) const {
+    EACH(words[j] = slot > 0 && !args.input_stride ? words[j - slot]
+                    : exists && args.sends && rank < args.context.ranks ? read(args.input + rank * args.input_stride, offset) : 0)
+    EACH(if (exists && is_peer && !failed && (args.sends >> rank & 1))
+           store128(args.links[rank].outbox + packet_at, packet(u32(words[j]), u32(words[j] >> 32), flag)))
+  }
+
+  // False if told to stop.
+  template <u32 RANKS, u32 DEPTH> INLINE bool receive(const u64 (&own)[WAYS]) const {
+    u64 words[RANKS * DEPTH];
     u32 missing = 0;
-#pragma unroll
-    for (u32 j = 0; j < WAYS; j++) missing |= u32(within(args.receives & peers, j)) << j;
+    EACH(words[j] = own[j], missing |= u32(exists && is_peer && (args.receives >> rank & 1)) << j)
     Patience patience;
     while (missing) {
-      Vector v[WAYS] = {};
-#pragma unroll
-      for (u32 j = 0; j < WAYS; j++)
-        if (missing >> j & 1) v[j] = load128(args.links[shape.source(j)].inbox + packets(j));
-#pragma unroll
-      for (u32 j = 0; j < WAYS; j++)
-        if (has_arrived(v[j], flag)) words[j] = join(v[j].x, v[j].z), missing &= ~(1u << j);
+      Vector v[RANKS * DEPTH] = {};
+      EACH(if (exists && is_peer && (missing >> j & 1)) v[j] = load128(args.links[rank].inbox + packet_at))
+      EACH(if (exists && is_peer && has_arrived(v[j], flag)) words[j] = join(v[j].x, v[j].z), missing &= ~(1u << j); (void)rank)
       if (missing && patience.is_stopped(args.context)) return false;
     }
+    const bool folds = args.context.flags & FOLDS;
+    if (folds) fold_words(words, Shape{args.context.ranks, RANKS, args.reduction.operation == AVG ? args.context.ranks : 0}, args.reduction.data_type, args.reduction.operation);
+    EACH(if (exists && (folds ? slot == 0 : args.receives >> rank & 1)) write(args.output + rank * args.output_stride, offset, words[j]))
     return true;
   }
 
-  // Flags repeat after 2^31 exchanges. Long before, each buffer is wiped while no peer can be writing it.
-  INLINE void wipe(u32 peers) const {
+#define SPECIALISED(method, ...)                                                                         \
+  (args.context.ranks > 4 ? method<8, 1>(__VA_ARGS__)                                                    \
+   : args.context.ranks > 2 ? (is_shallow() ? method<4, 1>(__VA_ARGS__) : method<4, 2>(__VA_ARGS__))     \
+   : is_shallow() ? method<2, 1>(__VA_ARGS__) : method<2, 4>(__VA_ARGS__))
+
+  // The block's last warp greets the peers, one per thread. It has data to move only in a full block.
+  INLINE bool run(Fingerprint call, bool failed) const {
+    const u32 peer = thread_index() - (block_threads() - WARP);
+    const bool greets = peer < args.context.ranks && peer != args.context.rank, moves = thread_index() < args.block_words;
+    u64 words[WAYS] = {};
+    if (greets && !failed) store_fingerprint(args.links[peer].outbox + buffer, call, flag);
+    if (moves) SPECIALISED(send, words, failed);
+    if (failed || (greets && !await_greeting(peer, call))) return false;
+    return !moves || SPECIALISED(receive, words);
+  }
+
+  INLINE void spoil_output() const {
 #pragma unroll 1
-    for (u32 peer = 0; peer < args.context.ranks; peer++)
-#pragma unroll 1
-      for (u32 at = 16 * thread_index(); (peers >> peer & 1) && at < args.buffer_bytes; at += 16 * block_threads())
-        store128(args.links[peer].inbox + buffer + at, Vector());
-    fence_system();
+    for (u32 rank = 0; rank < args.context.ranks; rank++)
+      if ((args.receives >> rank & 1) && start() < end())
+        spoil(args.output + rank * args.output_stride + start(), end() - start(), thread_index(), block_threads());
   }
 };
 
-extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS* TEAM_THREADS, 1) allfold_exchange(const Exchange args) {
+extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 1) allfold_exchange(const Exchange args) {
   const Context& context = args.context;
   const u64 counter = FIELD(State, context.state, exchanges[block_index()]), calls = FIELD(State, context.state, calls);
+  await_previous_kernel();
   const u32 exchanges = load32(counter), number = block_index() == 0 ? load32(calls) : 0;
   bool failed = has_failed(context);
-  const u32 peers = ~(1u << context.rank);
-  const bool folds = context.flags & FOLDS;
-  const Shape shape = {context.ranks, args.ways_log, args.reduction.operation == AVG ? context.ranks : 0};
-  const u32 buffer = (2 * block_index() + exchanges % 2) * args.buffer_bytes;
-  const Exchanger exchanger = {args, shape, numbered(args.fingerprint, number), exchanges | 1u << 31, buffer};
-
-  u64 words[WAYS];
-#pragma unroll
-  for (u32 j = 0; j < WAYS; j++) words[j] = exchanger.within(args.sends, j) ? exchanger.read(j) : 0;
-  if (!failed) {
-    exchanger.send(words, peers);
-    failed = !exchanger.receive(words, peers);
+  const Exchanger exchanger = {args, exchanges | 1u << 31, (2 * block_index() + exchanges % 2) * args.buffer_bytes};
+  failed = any_in_block(!exchanger.run(numbered(args.fingerprint, number), failed));
+  if (failed || exchanges % (1u << 30) >= (1u << 30) - 2) {
+    if (failed) exchanger.spoil_output();
+#pragma unroll 1
+    for (u32 rank = 0; rank < context.ranks && !failed; rank++)
+      if (rank != context.rank) wipe(args.links[rank].inbox + exchanger.buffer, args.buffer_bytes);
+    any_in_block(false);
   }
-  if (folds) fold_words(words, shape, args.reduction);
-  failed = any_in_block(failed);
-#pragma unroll
-  for (u32 j = 0; j < WAYS; j++)
-    if (exchanger.within(folds ? 1 : args.receives, j)) exchanger.write(j, failed ? ~0ull : words[j]);
-  if (exchanges % (1u << 30) >= (1u << 30) - 2 && !failed) exchanger.wipe(peers);
-
-  any_in_block(false);
   if (thread_index() != 0) return;
   store32(counter, exchanges + 1);
   if (block_index() == 0) store32(calls, number + 1);

@@ -1,14 +1,11 @@
-// Folding in registers. Eight words are four folds of two sources, two of four, or one of eight,
-// so one piece of code keeps eight loads in flight for any number of ranks.
+// Folding eight-byte words in registers.
 
+// Words are folded in runs of `ways`, of which the first `sources` exist. A result replaces its run's first word.
 struct Shape {
   u32 sources;
-  u32 ways_log;  // Word j is source j % ways of fold j / ways, and a fold's result replaces its first word.
-  u32 divisor;   // 0 unless the results are averages.
+  u32 ways;
+  u32 divisor;  // 0 unless the results are averages.
 
-  INLINE u32 source(u32 word) const { return word & ((1 << ways_log) - 1); }
-  INLINE u32 fold(u32 word) const { return word >> ways_log; }
-  INLINE bool has(u32 word) const { return source(word) < sources; }
   // Dividing by a power of two and multiplying by its inverse give the same bits.
   INLINE float factor() const { return divisor ? from_bits(0x7F000000u - bits_of(float(divisor))) : 1.0f; }
 };
@@ -44,13 +41,14 @@ template <class Format> struct Tree {
 // Any type and operator, in loops over words that lie in local memory.
 struct LoopedFold {
   u64* words;
+  u32 count;
   Shape shape;
   u32 operation;
 
   template <class Format> INLINE void visit(Format format) const {
     typename Format::Value blocks[4];
 #pragma unroll 1
-    for (u64* sources = words; sources < words + WAYS; sources += 1 << shape.ways_log) {
+    for (u64* sources = words; sources < words + count; sources += shape.ways) {
       u64 result = 0;
 #pragma unroll 1
       for (u32 shift = 0; shift < 64; shift += 8 * format.size()) {
@@ -64,45 +62,45 @@ struct LoopedFold {
   }
 };
 
-OUTLINE void fold_looped(u64* words, Shape shape, u32 operation, u32 type) { with_format(type, LoopedFold{words, shape, operation}); }
+OUTLINE void fold_looped(u64* words, u32 count, Shape shape, u32 operation, u32 type) { with_format(type, LoopedFold{words, count, shape, operation}); }
 
 // What training spends its time on, sums and averages of three float types, stays in registers.
-template <class Format> INLINE void sum_unrolled(u64 (&words)[WAYS], Shape shape) {
-  u64 results[WAYS / 2] = {};
+template <class Format, u32 WORDS> INLINE void sum_unrolled(u64 (&words)[WORDS], Shape shape) {
+  u64 results[WORDS / 2] = {};
 #pragma unroll
   for (u32 shift = 0; shift < 64; shift += 8 * Format::SIZE) {
-    float values[WAYS];
+    float values[WORDS];
 #pragma unroll
-    for (u32 j = 0; j < WAYS; j++) values[j] = Format::widen(words[j] >> shift);
+    for (u32 j = 0; j < WORDS; j++) values[j] = Format::widen(words[j] >> shift);
 #pragma unroll
-    for (u32 level = 0; level < 3; level++)
+    for (u32 level = 0; 2u << level <= WORDS; level++)
 #pragma unroll
-      for (u32 j = 0; j < WAYS; j += 2 << level)
-        if (level < shape.ways_log && shape.has(j + (1 << level))) values[j] = add(values[j], values[j + (1 << level)]);
+      for (u32 j = 0; j < WORDS; j += 2 << level)
+        if (2u << level <= shape.ways && (j + (1 << level)) % shape.ways < shape.sources) values[j] = add(values[j], values[j + (1 << level)]);
 #pragma unroll
-    for (u32 j = 0; j < WAYS; j += 2) results[j / 2] |= Format::narrow(multiply(values[j], shape.factor())) << shift;
+    for (u32 j = 0; j < WORDS; j += 2)
+      if (j % shape.ways == 0) results[j / 2] |= Format::narrow(multiply(values[j], shape.factor())) << shift;
   }
 #pragma unroll
-  for (u32 j = 0; j < WAYS; j += 2) words[j] = results[j / 2];
+  for (u32 j = 0; j < WORDS; j += 2) words[j] = results[j / 2];
 }
 
-INLINE bool is_unrolled(Shape shape, const Reduction& reduction) {
-  const u32 type = reduction.data_type;
-  const bool scales_exactly = (shape.divisor & (shape.divisor - 1)) == 0;
-  return (type == FLOAT32 || type == BFLOAT16 || type == FLOAT16) && (reduction.operation == SUM || reduction.operation >= AVG) && scales_exactly;
+INLINE bool is_unrolled(u32 divisor, u32 type, u32 operation) {
+  const bool scales_exactly = (divisor & (divisor - 1)) == 0;
+  return (type == FLOAT32 || type == BFLOAT16 || type == FLOAT16) && (operation == SUM || operation >= AVG) && scales_exactly;
 }
 
-INLINE void fold_words(u64 (&words)[WAYS], Shape shape, const Reduction& reduction) {
-  if (!is_unrolled(shape, reduction)) {
-    u64 spilled[WAYS];
+template <u32 WORDS> INLINE void fold_words(u64 (&words)[WORDS], Shape shape, u32 type, u32 operation) {
+  if (!is_unrolled(shape.divisor, type, operation)) {
+    u64 spilled[WORDS];
 #pragma unroll
-    for (u32 j = 0; j < WAYS; j++) spilled[j] = words[j];
-    fold_looped(spilled, shape, reduction.operation, reduction.data_type);
+    for (u32 j = 0; j < WORDS; j++) spilled[j] = words[j];
+    fold_looped(spilled, WORDS, shape, operation, type);
 #pragma unroll
-    for (u32 j = 0; j < WAYS; j += 2) words[j] = spilled[j];
-  } else if (reduction.data_type == FLOAT32) {
+    for (u32 j = 0; j < WORDS; j += 2) words[j] = spilled[j];
+  } else if (type == FLOAT32) {
     sum_unrolled<Float32>(words, shape);
-  } else if (reduction.data_type == BFLOAT16) {
+  } else if (type == BFLOAT16) {
     sum_unrolled<Bfloat16>(words, shape);
   } else {
     sum_unrolled<Float16>(words, shape);

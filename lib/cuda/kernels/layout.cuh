@@ -1,6 +1,8 @@
 // Generated from src/layout.rs, which explains every name. Do not edit.
 static const u32 TEAM_THREADS = 256u;
-static const u32 BLOCK_TEAMS = 4u;
+static const u32 WARP = 32u;
+static const u32 EXCHANGE_THREADS = 1024u;
+static const u32 BLOCK_TEAMS = 2u;
 static const u32 WAYS = 8u;
 static const u32 EXCHANGE_BLOCKS = 32u;
 static const u32 TRANSFERS = 64u;
@@ -21,8 +23,9 @@ static const u32 FOLDS = 4u;
 static const u32 LENDS = 8u;
 static const u32 PLACE_INPUT = 0u;
 static const u32 PLACE_OUTPUT = 1u;
-static const u32 PLACE_SCRATCH = 2u;
-static const u32 PLACE_PEER = 3u;
+static const u32 PLACE_SHELF = 2u;
+static const u32 PLACE_SCRATCH = 3u;
+static const u32 PLACE_PEER = 4u;
 static const u32 ACTION_COPY = 0u;
 static const u32 ACTION_FOLD_VECTORS = 1u;
 static const u32 ACTION_FOLD_ELEMENTS = 2u;
@@ -75,10 +78,11 @@ static_assert(sizeof(Board) == 512, "Board");
 struct Reduction {
   u64 scalar;
   u64 scalar_at;
+  u64 element_bytes;
   u32 data_type;
   u32 operation;
 };
-static_assert(sizeof(Reduction) == 24, "Reduction");
+static_assert(sizeof(Reduction) == 32, "Reduction");
 struct Operand {
   u32 index;
   u32 from;
@@ -102,11 +106,10 @@ struct Collective {
   Context context;
   Reduction reduction;
   u32 fingerprint[4];
-  u64 buffers[2];
-  u64 lent[16];
+  u64 buffers[4];
+  u64 lent[24];
   u64 count;
   u64 program;
-  u64 scratch;
   u64 board;
   u32 operands;
   u32 window;
@@ -121,9 +124,9 @@ struct Collective {
   u32 scratch_bytes;
   u32 first_iteration;
   u32 end_iteration;
-  u32 unused;
+  u32 first_batch;
 };
-static_assert(sizeof(Collective) == 320, "Collective");
+static_assert(sizeof(Collective) == 400, "Collective");
 struct Exchange {
   Context context;
   Reduction reduction;
@@ -136,11 +139,11 @@ struct Exchange {
   u32 output_stride;
   u32 sends;
   u32 receives;
-  u32 ways_log;
   u32 block_words;
   u32 buffer_bytes;
+  u32 unused;
 };
-static_assert(sizeof(Exchange) == 264, "Exchange");
+static_assert(sizeof(Exchange) == 272, "Exchange");
 struct Transfer {
   u64 buffer;
   u64 bytes;

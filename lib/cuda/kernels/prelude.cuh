@@ -35,7 +35,23 @@ REGISTER(block_index, "ctaid.x")
 REGISTER(grid_blocks, "nctaid.x")
 
 INLINE void fence_system() { asm volatile("membar.sys;" ::: "memory"); }
+// Enough to order data before its flag, and cheaper where it exists, as it need not be ordered with other fences.
+INLINE void fence_release() {
+#if __CUDA_ARCH__ >= 700
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+#else
+  fence_system();
+#endif
+}
 INLINE void fence_device() { asm volatile("membar.gl;" ::: "memory"); }
+
+// From sm_90 on, a kernel may be launched to start while the one before it ends. It must call this
+// before it touches memory, and then lets the next one start in turn.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 // A barrier for `threads` threads that tells each whether any of them said yes.
 INLINE bool any_at_barrier(u32 barrier, u32 threads, bool yes) {

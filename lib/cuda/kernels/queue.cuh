@@ -53,16 +53,15 @@ struct Queue {
     return complete && has_arrived(address, messages + 1);
   }
 
-  // The team's barrier has gathered its stores, and this fence orders them before the header.
+  // Call after Team::publish.
   INLINE void post(Fingerprint call, u64 lent, u32 bytes) {
     const u64 header = link.outbox + control + messages % 2 * HEADER_BYTES;
     messages++;
-    fence_system();
     store_fingerprint(header, call, messages);
     store128(header + 32, packet(u32(lent), u32(lent >> 32), messages));
     store128(header + 48, packet(bytes, 0, messages));
   }
 
-  // Needs no fence: every load from the slot has returned, since its value was stored before the barrier.
+  // Needs no fence: every load from the slot has returned, since its value was stored before Team::publish.
   INLINE void release() { store32(link.outbox + control + QUEUE_CREDIT, ++messages); }
 };

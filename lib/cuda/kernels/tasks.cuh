@@ -1,9 +1,10 @@
 // A team moves the bytes of a batch of copies and folds.
 //
 // One thread per operand writes an Entry. After a barrier, the tasks are cut into tiles, which the
-// warps take in turn, so that short tasks run side by side. A tile is eight vectors per thread.
+// warps take in turn, so that short tasks run side by side. A tile is a few rows, of a vector per thread.
 
-static const u32 WARP = 32, TEAM_WARPS = TEAM_THREADS / WARP;
+static const u32 TEAM_WARPS = TEAM_THREADS / WARP;
+static const u32 COPY_ROWS = 16;
 static const u32 ROW_BYTES = WARP * sizeof(Vector);
 
 // A task's entries are adjacent, sources first, and its first entry describes it.
@@ -30,31 +31,52 @@ struct Team {
   }
 
   INLINE bool any(bool yes) const { return any_at_barrier(barrier, TEAM_THREADS, yes); }
+
+  // Waits for the team's stores and, if any thread is to post, orders them before what follows the
+  // next barrier.
+  INLINE void publish(bool posts) const {
+    if (any(posts) && member == TEAM_THREADS - 1) fence_release();
+  }
 };
 
 // Sixteen bytes that start `shift` bytes into two adjacent vectors.
 INLINE Vector splice(Vector low, Vector high, u32 shift) {
-  u32 w[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-  for (u32 i = 0; i < 6; i++) w[i] = shift & 8 ? w[i + 2] : w[i];
-#pragma unroll
-  for (u32 i = 0; i < 5; i++) w[i] = shift & 4 ? w[i + 1] : w[i];
-#pragma unroll
-  for (u32 i = 0; i < 4; i++) w[i] = u32(join(w[i], w[i + 1]) >> 8 * (shift % 4));
-  const Vector v = {w[0], w[1], w[2], w[3]};
+  const u64 a = join(low.x, low.y), b = join(low.z, low.w), c = join(high.x, high.y), d = join(high.z, high.w);
+  const u64 first = shift & 8 ? b : a, second = shift & 8 ? c : b, third = shift & 8 ? d : c;
+  const u32 bits = 8 * (shift % 8);
+  const u64 left = first >> bits | second << 1 << (63 - bits), right = second >> bits | third << 1 << (63 - bits);
+  const Vector v = {u32(left), u32(left >> 32), u32(right), u32(right >> 32)};
   return v;
 }
 
-// Reads up to 15 bytes past the vector, so callers leave a misaligned source's last one to the tail.
-INLINE Vector load_misaligned(u64 address) {
-  return splice(load128(address & ~15ull), load128((address & ~15ull) + 16), address % 16);
+// A thread's part of a tile: one vector from each of the first `rows` rows.
+template <u32 ROWS> INLINE void load_rows(Vector (&v)[ROWS], u64 address, bool streaming, i32 rows) {
+  if (streaming) {
+#pragma unroll
+    for (i32 j = 0; j < i32(ROWS); j++)
+      if (j < rows) v[j] = load128_streaming(address + j * ROW_BYTES);
+  } else {
+#pragma unroll
+    for (i32 j = 0; j < i32(ROWS); j++)
+      if (j < rows) v[j] = load128(address + j * ROW_BYTES);
+  }
 }
 
-INLINE Vector load_aligned(u64 address, bool streaming) { return streaming ? load128_streaming(address) : load128(address); }
-
-INLINE void store_aligned(u64 address, bool streaming, Vector v) {
-  if (streaming) store128_streaming(address, v);
-  else store128_plain(address, v);
+template <u32 ROWS> INLINE void store_rows(const Vector (&v)[ROWS], const Entry* to, const Entry* end, u32 offset, i32 rows) {
+#pragma unroll 1
+  for (; to < end; to++) {
+    const u64 address = to->address + offset;
+    if (!to->address) continue;
+    if (to->streaming) {
+#pragma unroll
+      for (i32 j = 0; j < i32(ROWS); j++)
+        if (j < rows) store128_streaming(address + j * ROW_BYTES, v[j]);
+    } else {
+#pragma unroll
+      for (i32 j = 0; j < i32(ROWS); j++)
+        if (j < rows) store128_plain(address + j * ROW_BYTES, v[j]);
+    }
+  }
 }
 
 struct Warp {
@@ -63,63 +85,82 @@ struct Warp {
 
   INLINE explicit Warp(const Team& team) : lane(team.member % WARP), turn(team.member / WARP) {}
   INLINE void pass(u32 tiles) { turn = (turn - tiles) % TEAM_WARPS; }
+
+  // Calls `tile(offset, rows)` for this thread's part of each of the warp's tiles.
+  template <u32 ROWS, class Tile> INLINE void share(u32 bytes, const Tile& tile) {
+#pragma unroll 1
+    for (u32 at = turn * ROWS * ROW_BYTES + lane * 16; at < bytes; at += TEAM_WARPS * ROWS * ROW_BYTES)
+      tile(at, (bytes - at + ROW_BYTES - 1) / ROW_BYTES);
+    pass((bytes + ROWS * ROW_BYTES - 1) / (ROWS * ROW_BYTES));
+  }
 };
 
-// Copies to `count` destinations that are all `skew` bytes short of alignment.
-INLINE void copy_alike(Warp& warp, const Entry& source, const Entry* destinations, u32 count, u32 skew) {
-  const u32 bytes = source.bytes, head = least(skew, bytes);
-  const u64 from = source.address + head;
-  const bool aligned = from % 16 == 0, streaming = source.streaming;
-  const u32 body = aligned ? (bytes - head) & ~15u : bytes - head < 32 ? 0 : (bytes - head - 16) & ~15u;
-  const u32 rows = aligned ? WAYS : WAYS / 2, tiles = (body + rows * ROW_BYTES - 1) / (rows * ROW_BYTES);
-#pragma unroll 1
-  for (u32 tile = warp.turn; tile < tiles; tile += TEAM_WARPS) {
-    const u32 first = tile * rows * ROW_BYTES + warp.lane * 16, end = least(body, (tile + 1) * rows * ROW_BYTES);
-    Vector v[WAYS] = {};
-    if (aligned) {
-#pragma unroll
-      for (u32 j = 0; j < WAYS; j++)
-        if (first + j * ROW_BYTES < end) v[j] = load_aligned(from + first + j * ROW_BYTES, streaming);
-    } else {
-#pragma unroll
-      for (u32 j = 0; j < WAYS; j++)
-        if (first + j % 4 * ROW_BYTES < end) v[j] = load128((from & ~15ull) + first + j % 4 * ROW_BYTES + j / 4 * 16);
-#pragma unroll
-      for (u32 j = 0; j < 4; j++) v[j] = splice(v[j], v[j + 4], from % 16);
-    }
-#pragma unroll 1
-    for (u32 d = 0; d < count; d++) {
-      const Entry to = destinations[d];
-      if (!to.address) continue;
-#pragma unroll
-      for (u32 j = 0; j < WAYS; j++)
-        if (first + j * ROW_BYTES < end) store_aligned(to.address + head + first + j * ROW_BYTES, to.streaming, v[j]);
-    }
+struct AlignedCopy {
+  const Entry* task;
+
+  INLINE void operator()(u32 at, i32 rows) const {
+    Vector v[COPY_ROWS] = {};
+    load_rows(v, task->address + at, task->streaming, rows);
+    store_rows(v, task + 1, task + 1 + task->destinations, at, rows);
   }
-  warp.pass(tiles);
-  if (body == bytes) return;
-  if (warp.turn == 0) {
+};
+
+// Copies to one destination, from where that is aligned: stores are what misalignment slows most.
+struct SplicedCopy {
+  u64 from;
+  const Entry* to;
+  u32 head;
+
+  INLINE void operator()(u32 at, i32 rows) const {
+    Vector low[WAYS / 2] = {}, high[WAYS / 2] = {};
+    load_rows(low, (from & ~15ull) + at, false, rows);
+    load_rows(high, (from & ~15ull) + at + 16, false, rows);
+#pragma unroll
+    for (u32 j = 0; j < WAYS / 2; j++) low[j] = splice(low[j], high[j], from % 16);
+    store_rows(low, to, to + 1, head + at, rows);
+  }
+};
+
+// The bytes before `head`, and from `head + body` on.
+INLINE void copy_ends(Warp& warp, const Entry* task, const Entry* to, const Entry* end, u32 head, u32 body) {
 #pragma unroll 1
-    for (u32 i = warp.lane; i < bytes - body; i += WARP) {
-      const u32 at = i < head ? i : i + body, byte = load8(source.address + at);
+  for (u32 i = warp.lane; warp.turn == 0 && i < task->bytes - body; i += WARP) {
+    const u32 at = i < head ? i : i + body, byte = load8(task->address + at);
 #pragma unroll 1
-      for (u32 d = 0; d < count; d++)
-        if (destinations[d].address) *(u8*)(destinations[d].address + at) = u8(byte);
-    }
+    for (const Entry* next = to; next < end; next++)
+      if (next->address) *(u8*)(next->address + at) = u8(byte);
   }
   warp.pass(1);
 }
 
-// Stores are what misalignment slows most, so each pass serves the destinations of one alignment.
-INLINE void copy(Warp& warp, const Entry* task) {
-  const Entry *next = task + 1, *end = next + task->destinations;
+OUTLINE u32 copy_misaligned(Warp warp, const Entry* task) {
 #pragma unroll 1
-  while (next < end) {
-    const Entry* first = next++;
-    if (!first->address || first->address == task->address) continue;
-    while (next < end && (!next->address || (next->address - first->address) % 16 == 0)) next++;
-    copy_alike(warp, *task, first, u32(next - first), -u32(first->address) % 16);
+  for (const Entry* to = task + 1; to <= task + task->destinations; to++) {
+    if (!to->address) continue;
+    const u32 head = least(-u32(to->address) % 16, task->bytes), rest = task->bytes - head;
+    const u32 body = rest < 32 ? 0 : (rest - 16) & ~15u;
+    warp.share<WAYS / 2>(body, SplicedCopy{task->address + head, to, head});
+    copy_ends(warp, task, to, to + 1, head, body);
   }
+  return warp.turn;
+}
+
+INLINE bool is_aligned(const Entry* task) {
+  u32 bits = 0;
+#pragma unroll 1
+  for (u32 i = 0; i < u32(task->sources + task->destinations); i++) bits |= u32(task[i].address);
+  return bits % 16 == 0;
+}
+
+INLINE void copy(Warp& warp, const Entry* task, bool aligned) {
+  // There is nothing to do where every destination is lent, or is the source.
+  u32 first = 1;
+#pragma unroll 1
+  for (; !task[first].address || task[first].address == task->address; first++)
+    if (first == task->destinations) return;
+  if (!aligned) return void(warp.turn = copy_misaligned(warp, task));
+  warp.share<COPY_ROWS>(task->bytes & ~15u, AlignedCopy{task});
+  if (task->bytes % 16) copy_ends(warp, task, task + 1, task + 1 + task->destinations, 0, task->bytes & ~15u);
 }
 
 // Folds any sources, one element per thread: tails, partial results, multipliers, more than eight ranks.
@@ -153,60 +194,88 @@ struct ElementFold {
 
 OUTLINE void fold_elements(ElementFold fold, u32 data_type) { with_format(data_type, fold); }
 
-// Folds whole vectors, and returns the bytes that it covered.
-INLINE u32 fold_vectors(Warp& warp, const Entry* task, const Reduction& reduction, u32 divisor) {
-  const u32 sources = task->sources, last = sources + task->destinations;
-  const Shape shape = {sources, sources > 4 ? 3u : sources > 2 ? 2u : 1u, divisor};
-  bool aligned = true;
-#pragma unroll 1
-  for (u32 s = 0; s < sources; s++) aligned &= task[s].address % 16 == 0;
-  const u32 body = aligned ? task->bytes & ~15u : task->bytes < 32 ? 0 : (task->bytes - 16) & ~15u;
-  const u32 tile_bytes = WAYS * ROW_BYTES >> shape.ways_log, tiles = (body + tile_bytes - 1) / tile_bytes;
-#pragma unroll 1
-  for (u32 tile = warp.turn; tile < tiles; tile += TEAM_WARPS) {
-    const u32 first = tile * tile_bytes + warp.lane * 16;
+// The fast fold: aligned sums of up to RANKS sources.
+template <class Format, u32 RANKS> struct AlignedSum {
+  static const u32 ROWS = WAYS / RANKS;
+  const Entry* task;
+  u32 divisor;
+
+  INLINE void operator()(u32 at, i32 rows) const {
+    const Shape shape = {task->sources, RANKS, divisor};
+    Vector v[RANKS][ROWS] = {};
+#pragma unroll
+    for (u32 s = 0; s < RANKS; s++)
+      if (s < shape.sources) load_rows(v[s], task[s].address + at, task[s].streaming, rows);
+#pragma unroll
+    for (u32 j = 0; j < ROWS; j++) {
+      u64 low[RANKS], high[RANKS];
+#pragma unroll
+      for (u32 s = 0; s < RANKS; s++) low[s] = join(v[s][j].x, v[s][j].y), high[s] = join(v[s][j].z, v[s][j].w);
+      sum_unrolled<Format>(low, shape);
+      sum_unrolled<Format>(high, shape);
+      v[0][j] = Vector{u32(low[0]), u32(low[0] >> 32), u32(high[0]), u32(high[0] >> 32)};
+    }
+    store_rows(v[0], task + shape.sources, task + shape.sources + task->destinations, at, rows);
+  }
+};
+
+template <class Format> INLINE void sum_aligned(Warp& warp, const Entry* task, u32 bytes, u32 divisor) {
+  if (task->sources <= 2) warp.share<AlignedSum<Format, 2>::ROWS>(bytes, AlignedSum<Format, 2>{task, divisor});
+  else if (task->sources <= 4) warp.share<AlignedSum<Format, 4>::ROWS>(bytes, AlignedSum<Format, 4>{task, divisor});
+  else warp.share<AlignedSum<Format, 8>::ROWS>(bytes, AlignedSum<Format, 8>{task, divisor});
+}
+
+// Any type, operator and alignment, a vector at a time.
+struct VectorFold {
+  const Entry* task;
+  u32 data_type, operation, divisor;
+
+  INLINE void operator()(u32 at, i32) const {
+    const Shape shape = {task->sources, WAYS, divisor};
     Vector v[WAYS] = {};
 #pragma unroll
-    for (u32 j = 0; j < WAYS; j++) {
-      const u32 at = first + shape.fold(j) * ROW_BYTES;
-      if (!shape.has(j) || at >= body) continue;
-      const Entry& source = task[shape.source(j)];
-      v[j] = source.address % 16 == 0 ? load_aligned(source.address + at, source.streaming) : load_misaligned(source.address + at);
-    }
-    // The low halves, then the high ones. Each turn moves the other half down and the result up.
+    for (u32 s = 0; s < WAYS; s++)
+      if (s < shape.sources) v[s] = load128((task[s].address + at) & ~15ull);
+#pragma unroll
+    for (u32 s = 0; s < WAYS; s++)
+      if (s < shape.sources && task[s].address % 16) v[s] = splice(v[s], load128((task[s].address + at + 16) & ~15ull), task[s].address % 16);
+    u64 low = 0, high = 0;
 #pragma unroll 1
     for (u32 half = 0; half < 2; half++) {
       u64 words[WAYS];
 #pragma unroll
-      for (u32 j = 0; j < WAYS; j++) words[j] = join(v[j].x, v[j].y);
-      fold_words(words, shape, reduction);
-#pragma unroll
-      for (u32 j = 0; j < WAYS; j++) v[j].x = v[j].z, v[j].y = v[j].w;
-#pragma unroll
-      for (u32 j = 0; j < WAYS; j += 2) v[j].z = u32(words[j]), v[j].w = u32(words[j] >> 32);
+      for (u32 s = 0; s < WAYS; s++) words[s] = half ? join(v[s].z, v[s].w) : join(v[s].x, v[s].y);
+      fold_words(words, shape, data_type, operation);
+      low = high, high = words[0];
     }
 #pragma unroll 1
-    for (u32 d = sources; d < last; d++) {
-      const Entry to = task[d];
-#pragma unroll
-      for (u32 j = 0; j < WAYS; j += 2) {
-        const u32 at = first + shape.fold(j) * ROW_BYTES;
-        if (!to.address || shape.source(j) != 0 || at >= body) continue;
-        if (to.address % 16 == 0) store_aligned(to.address + at, to.streaming, v[j]);
-        else store_bytes(to.address + at, 8, join(v[j].x, v[j].y)), store_bytes(to.address + at + 8, 8, join(v[j].z, v[j].w));
-      }
+    for (const Entry* to = task + shape.sources; to < task + shape.sources + task->destinations; to++) {
+      if (!to->address) continue;
+      if (to->address % 16 == 0) store128_plain(to->address + at, Vector{u32(low), u32(low >> 32), u32(high), u32(high >> 32)});
+      else store_bytes(to->address + at, 8, low), store_bytes(to->address + at + 8, 8, high);
     }
   }
-  warp.pass(tiles);
-  return body;
+};
+
+OUTLINE u32 fold_vectors(Warp warp, VectorFold fold, u32 bytes) {
+  warp.share<1>(bytes, fold);
+  return warp.turn;
 }
 
-INLINE void fold(Warp& warp, const Entry* task, const Reduction& reduction, u32 ranks) {
+INLINE void fold(Warp& warp, const Entry* task, bool aligned, const Reduction& reduction, u32 ranks) {
   const u32 divisor = task->finishes && reduction.operation == AVG ? ranks : 0;
-  const u32 done = task->action == ACTION_FOLD_VECTORS ? fold_vectors(warp, task, reduction, divisor) : 0;
-  if (done == task->bytes) return;
-  const ElementFold rest = {task, reduction.scalar, reduction.operation, divisor, done, warp.turn * WARP + warp.lane};
-  fold_elements(rest, reduction.data_type);
+  u32 body = 0;
+  if (task->action == ACTION_FOLD_VECTORS) {
+    // A misaligned load reads up to 15 bytes past its vector, so the last one is left to the tail.
+    body = aligned ? task->bytes & ~15u : task->bytes < 32 ? 0 : (task->bytes - 16) & ~15u;
+    if (!aligned || !is_unrolled(divisor, reduction.data_type, reduction.operation)) warp.turn = fold_vectors(warp, VectorFold{task, reduction.data_type, reduction.operation, divisor}, body);
+    else if (reduction.data_type == FLOAT32) sum_aligned<Float32>(warp, task, body, divisor);
+    else if (reduction.data_type == BFLOAT16) sum_aligned<Bfloat16>(warp, task, body, divisor);
+    else sum_aligned<Float16>(warp, task, body, divisor);
+  }
+  if (body == task->bytes) return;
+  const u64 scalar = reduction.scalar_at ? load_bytes(reduction.scalar_at, reduction.element_bytes) : reduction.scalar;
+  fold_elements(ElementFold{task, scalar, reduction.operation, divisor, body, warp.turn * WARP + warp.lane}, reduction.data_type);
   warp.pass(1);
 }
 

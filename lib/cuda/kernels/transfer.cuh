@@ -2,7 +2,8 @@
 //
 // Each channel of each route is an item of work, which one thread of one team minds. No thread
 // waits for its own item: the team polls all its items, and copies for those that are ready. So any
-// number of peers advance independently on any number of blocks.
+// number of peers advance independently on any number of blocks. A receive from oneself copies
+// straight from its send, whose route has no items.
 
 struct Item {
   const Transfers& args;
@@ -10,11 +11,12 @@ struct Item {
   Patience patience;
   u32 peer, channel;
   bool sends;
+  u32 twin;           // From oneself: how far back the matching send is. Otherwise 0.
   u32 transfer, end;  // Into args.transfers.
   u32 number;         // Transfers that this channel has finished. Only on channel 0 is that the call's number.
   u64 at;             // Where the next message starts in the transfer.
 
-  INLINE explicit Item(const Transfers& args) : args(args), queue(), peer(0), channel(0), sends(false), transfer(0), end(0), number(0), at(0) {}
+  INLINE explicit Item(const Transfers& args) : args(args), queue(), peer(0), channel(0), sends(false), twin(0), transfer(0), end(0), number(0), at(0) {}
 
   INLINE u32 lane() const { return sends ? LANE_SEND : LANE_RECEIVE; }
   INLINE Counters* counters() const { return Queue::counters(args.context, peer, args.first_queue + channel, sends); }
@@ -34,6 +36,7 @@ struct Item {
     peer = args.routes[index].peer, channel = item - args.routes[index].first_item;
     sends = args.routes[index].shape % 2;
     transfer = args.routes[index].first_transfer, end = transfer + args.routes[index].shape / 2;
+    twin = peer == args.context.rank ? end - transfer : 0;
     queue.open(args.context, peer, args.first_queue + channel, sends);
     number = counters()->calls;
     start_transfer();
@@ -55,6 +58,7 @@ struct Item {
 
   // Whether the next message can be copied now. One from another call never can.
   INLINE bool is_ready() const {
+    if (twin) return true;
     if (sends) return queue.unread() < 2;
     Fingerprint theirs;
     u64 lent;
@@ -73,29 +77,29 @@ struct Item {
     Entry buffer = Entry(), slot = Entry();
     if (ready) {
       buffer.address = args.transfers[transfer].buffer + at, buffer.streaming = (args.context.flags & STREAMING) != 0;
-      slot.address = queue.slot(sends, args.slots + channel * 2 * args.slot_bytes, args.slot_bytes);
+      slot.address = twin ? args.transfers[transfer - twin].buffer + at : queue.slot(sends, args.slots + channel * 2 * args.slot_bytes, args.slot_bytes);
       buffer.bytes = slot.bytes = bytes();
     }
-    buffer.destinations = slot.destinations = 1;
+    buffer.sources = slot.sources = buffer.destinations = slot.destinations = 1;
     entries[!sends] = buffer, entries[sends] = slot;
   }
 
   INLINE void finish_message() {
     if (sends) queue.post(call(), 0, bytes());
-    else queue.release();
+    else if (!twin) queue.release();
     patience.end();
     step();
   }
 };
 
-extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS* TEAM_THREADS, 1) allfold_transfer(const Transfers args) {
+extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_transfer(const Transfers args) {
   __shared__ Entry entries[BLOCK_TEAMS][TEAM_THREADS];
   const Team team(entries);
   const u32 teams = grid_blocks() * (block_threads() / TEAM_THREADS);
-  if (team.index >= args.items) return;
-  const u32 items = (args.items - team.index + teams - 1) / teams;
+  const u32 items = (args.items + teams - 1 - team.index) / teams;
   const bool minds = team.member < items;
   Item item(args);
+  await_previous_kernel();
   if (minds) item.open(team.index + team.member * teams);
 
   bool failed = team.any(has_failed(args.context));
@@ -109,7 +113,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS* TEAM_THREADS, 1) allfo
     Warp warp(team);
 #pragma unroll 1
     for (u32 i = 0; i < items; i++)
-      if (team.entries[2 * i].bytes) copy(warp, team.entries + 2 * i);
+      if (team.entries[2 * i].bytes) copy(warp, team.entries + 2 * i, is_aligned(team.entries + 2 * i));
+    team.publish(ready && item.sends);
     team.any(false);
     if (ready) item.finish_message();
   }

@@ -9,7 +9,8 @@ use std::sync::OnceLock;
 use std::{fmt, ptr};
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUipcMemHandle, CUmodule, CUstream,
+    CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUipcMemHandle, CUlaunchConfig,
+    CUmodule, CUstream,
 };
 use libloading::Library;
 
@@ -92,6 +93,8 @@ functions! {
     load_module = "cuModuleLoadData"(module: *mut CUmodule, image: *const u8);
     unload_module = "cuModuleUnload"(module: CUmodule);
     function = "cuModuleGetFunction"(function: *mut CUfunction, module: CUmodule, name: *const c_char);
+    function_attribute = "cuFuncGetAttribute"(value: *mut c_int, attribute: u32, function: CUfunction);
+    launch_with = "cuLaunchKernelEx"(config: *const CUlaunchConfig, function: CUfunction, arguments: *mut *const c_void, extra: *mut *mut c_void);
     launch = "cuLaunchKernel"(
         function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
         block_z: c_uint, shared_bytes: c_uint, stream: CUstream, arguments: *mut *const c_void, extra: *mut *mut c_void

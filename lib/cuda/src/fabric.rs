@@ -12,7 +12,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
 
 use crate::driver::{code, unless};
 use crate::geometry::{Geometry, Mode, PAGE};
-use crate::layout::{Board, Link};
+use crate::layout::{Board, Link, WAYS};
 use crate::memory::{self, DeviceMemory, Handle, Import, Pinned};
 use crate::proxy::Proxy;
 use crate::stream::OwnStream;
@@ -110,16 +110,19 @@ pub(crate) struct Fabric {
     pub links: Vec<Link>,
     /// Whether kernels reach the device memory of all peers on this machine.
     pub maps_peers: bool,
+    /// Where this rank's shelf is, as each rank sees it. All 0 if there is none.
+    pub shelf: [u64; WAYS as usize],
     pub board: Option<Arc<Pinned>>,
     pub proxy: Option<Proxy>,
     keeps: Vec<Box<dyn Any + Send + Sync>>,
 }
 
-/// The ranks of this machine. An inbox has a mailbox for each of them but its owner.
+/// The ranks of this machine. An inbox has a mailbox for each of them but its owner, then the shelf.
 struct Neighbours {
     ranks: Vec<u32>,
     own: u32,
     mailbox_bytes: usize,
+    shelf_bytes: usize,
 }
 
 impl Neighbours {
@@ -128,7 +131,11 @@ impl Neighbours {
     }
 
     fn inbox_bytes(&self) -> usize {
-        ((self.ranks.len() - 1) * self.mailbox_bytes).max(PAGE as usize)
+        (self.shelf_offset() + self.shelf_bytes).max(PAGE as usize)
+    }
+
+    fn shelf_offset(&self) -> usize {
+        (self.ranks.len() - 1) * self.mailbox_bytes
     }
 
     /// Where in the inbox of `reader` the mailbox of `writer` starts.
@@ -148,10 +155,21 @@ impl Fabric {
         let (geometry, own) = (agreement.geometry, mesh.rank());
         let (ranks, remote): (Vec<_>, Vec<_>) =
             (0..mesh.size()).partition(|&rank| mesh.peer(rank).machine == mesh.peer(own).machine);
-        let neighbours = Neighbours { ranks, own, mailbox_bytes: geometry.mailbox_bytes() };
+        let neighbours = Neighbours {
+            ranks,
+            own,
+            mailbox_bytes: geometry.mailbox_bytes(),
+            shelf_bytes: geometry.shelf_bytes(),
+        };
         let links = vec![Link::zeroed(); mesh.size() as usize];
-        let mut fabric =
-            Self { links, maps_peers: false, board: None, proxy: None, keeps: Vec::new() };
+        let mut fabric = Self {
+            links,
+            maps_peers: false,
+            shelf: Default::default(),
+            board: None,
+            proxy: None,
+            keeps: Vec::new(),
+        };
         fabric.maps_peers =
             agreement.peer_access && fabric.map_device_inboxes(mesh, gpu, &neighbours, stream)?;
         if !fabric.maps_peers {
@@ -201,8 +219,19 @@ impl Fabric {
             };
             Result::Ok(())
         });
+        let all_mapped = !gather(mesh, u8::from(mapped.is_ok()))?.contains(&0);
+        if all_mapped && neighbours.shelf_bytes > 0 {
+            let mut inboxes = [inbox.address; WAYS as usize];
+            for peer in neighbours.peers() {
+                inboxes[peer as usize] = self.links[peer as usize].outbox
+                    - neighbours.offset(peer, neighbours.own) as u64;
+            }
+            for (shelf, seen) in self.shelf.iter_mut().zip(gather(mesh, inboxes)?) {
+                *shelf = seen[neighbours.own as usize] + neighbours.shelf_offset() as u64;
+            }
+        }
         self.keeps.push(Box::new(inbox));
-        Ok(!gather(mesh, u8::from(mapped.is_ok()))?.contains(&0))
+        Ok(all_mapped)
     }
 
     fn map(&mut self, gpu: &Gpu, inbox: Inbox, same_process: bool) -> Result<u64> {

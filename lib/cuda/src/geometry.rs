@@ -8,7 +8,7 @@ use std::ops::Range;
 use allfold_plan::{Limits, LinkCost, Profile};
 
 use crate::layout::{
-    BLOCK_TEAMS, EXCHANGE_BLOCKS, HEADER_BYTES, MAILBOX_QUEUES, QUEUE_BYTES, TEAM_THREADS, WAYS,
+    BLOCK_TEAMS, EXCHANGE_BLOCKS, EXCHANGE_THREADS, HEADER_BYTES, MAILBOX_QUEUES, QUEUE_BYTES, WAYS,
 };
 
 const KIB: u32 = 1 << 10;
@@ -46,6 +46,8 @@ pub(crate) struct Geometry {
     pub scratch_bytes: u32,
     /// 0 where the exchange kernel is not used.
     pub exchange_blocks: u32,
+    pub t_words: u32,
+    pub t_max: u32,
 }
 
 impl Geometry {
@@ -55,11 +57,14 @@ impl Geometry {
         // Waiting kernels leave half of the GPU to other work, other communicators' included.
         let (blocks, budget, transfer_budget, largest_slot) = match mode {
             Mode::Concurrent => {
-                ((multiprocessors / 2).min(32), 40 * MIB, 12 * MIB, tune("T_SLOT", 32) * KIB)
+                ((multiprocessors / 2).min(32), 34 * MIB, 12 * MIB, tune("T_SLOT", 64) * KIB)
             }
-            Mode::TimeSliced => {
-                (multiprocessors.min(tune("T_TSB", 256) / ranks), 52 * MIB, 6 * MIB, 256 * KIB)
-            }
+            Mode::TimeSliced => (
+                multiprocessors.min(tune("T_TSB", 256) / ranks),
+                tune("T_TSM", 52) * MIB,
+                6 * MIB,
+                256 * KIB,
+            ),
             Mode::Networked => ((multiprocessors / 2).min(8), 12 * MIB, 4 * MIB, 256 * KIB),
         };
         let blocks = (1 << blocks.max(1).ilog2()).min(max_blocks).max(1);
@@ -73,6 +78,8 @@ impl Geometry {
             ranks,
             blocks,
             channels,
+            t_words: tune("T_WORDS", 256),
+            t_max: tune("T_MAX", 1 << 30),
             slot_bytes: fit(budget / peers / (4 * channels), largest_slot),
             transfer_channels,
             transfer_slot_bytes: fit(transfer_budget / peers / (2 * transfer_channels), 256 * KIB),
@@ -93,7 +100,7 @@ impl Geometry {
         let latency = if self.mode == Mode::TimeSliced {
             per_byte * f64::from(8 * MIB)
         } else {
-            f64::from(tune("T_LAT", 3000))
+            f64::from(tune("T_LAT", 1200))
         };
         Profile {
             limits: Limits {
@@ -110,14 +117,9 @@ impl Geometry {
         }
     }
 
-    /// The base-2 logarithm of the sources that the exchange kernel makes room for.
-    pub(crate) fn ways_log(&self) -> u32 {
-        self.ranks.next_power_of_two().ilog2().max(1)
-    }
-
     /// The eight-byte words per peer that one block of the exchange kernel can move.
     pub(crate) fn exchange_words(&self) -> u32 {
-        (BLOCK_TEAMS * TEAM_THREADS * WAYS) >> self.ways_log()
+        EXCHANGE_THREADS * WAYS / self.ranks.next_power_of_two().max(2)
     }
 
     pub(crate) fn exchange_buffer_bytes(&self) -> u32 {
@@ -158,6 +160,12 @@ impl Geometry {
         start..start + bytes
     }
 
+    /// Two slots a channel, where a message can have several readers and these can borrow it.
+    pub(crate) fn shelf_bytes(&self) -> usize {
+        let shelves = self.mode == Mode::Concurrent && (3..=WAYS).contains(&self.ranks);
+        if shelves { (2 * self.channels * self.slot_bytes) as usize } else { 0 }
+    }
+
     pub(crate) fn mailbox_bytes(&self) -> usize {
         self.slot(self.queues() - 1, 1).end.next_multiple_of(PAGE) as usize
     }
@@ -175,9 +183,11 @@ mod tests {
             {
                 let geometry = Geometry::new(mode, ranks, multiprocessors, u32::MAX);
                 let scratch = (geometry.channels * geometry.scratch_bytes) as usize;
-                let bytes = (ranks as usize - 1) * geometry.mailbox_bytes() + scratch;
+                let bytes = (ranks as usize - 1) * geometry.mailbox_bytes()
+                    + geometry.shelf_bytes()
+                    + scratch;
                 assert!(
-                    bytes <= if ranks <= 8 { 60 << 20 } else { 72 << 20 },
+                    bytes <= if ranks <= 8 { 62 << 20 } else { 72 << 20 },
                     "{bytes} bytes for {geometry:?}"
                 );
                 assert!(

@@ -7,7 +7,10 @@ use std::{fs, ptr};
 
 use allfold_net::PerProcess;
 use bytemuck::Pod;
-use cudarc::driver::sys::{CUfunction, CUmodule};
+use cudarc::driver::sys::{
+    CUfunction, CUfunction_attribute, CUlaunchAttribute, CUlaunchAttributeID,
+    CUlaunchAttributeValue, CUlaunchConfig, CUmodule,
+};
 
 use crate::driver::output;
 use crate::stream::Target;
@@ -25,6 +28,8 @@ const NAMES: [&CStr; 4] =
 pub(crate) trait Arguments: Pod {
     /// The kernel's place in `NAMES`.
     const KERNEL: usize;
+    /// Whether the kernel waits for the one before it by itself, where it was built for sm_90 or later.
+    const STARTS_EARLY: bool = true;
 }
 
 impl Arguments for layout::Collective {
@@ -38,6 +43,7 @@ impl Arguments for layout::Transfers {
 }
 impl Arguments for layout::Gate {
     const KERNEL: usize = 3;
+    const STARTS_EARLY: bool = false;
 }
 
 pub(crate) struct Kernels {
@@ -45,6 +51,7 @@ pub(crate) struct Kernels {
     file: Option<PathBuf>,
     module: CUmodule,
     functions: [CUfunction; NAMES.len()],
+    can_start_early: bool,
 }
 
 // SAFETY: the driver takes these handles on any thread.
@@ -81,11 +88,19 @@ impl Kernels {
             file: file.map(Path::to_owned),
             module,
             functions: [ptr::null_mut(); 4],
+            can_start_early: false,
         };
         for (function, name) in kernels.functions.iter_mut().zip(NAMES) {
             // SAFETY: the module is loaded, and the name ends in 0.
             unsafe { gpu.driver.function(function, module, name.as_ptr()) }?;
         }
+        let built_for = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION as u32;
+        // SAFETY: the pointer is to a local, and the function is loaded.
+        let built_for = output(0, |sm| unsafe {
+            gpu.driver.function_attribute(sm, built_for, kernels.functions[0])
+        });
+        kernels.can_start_early =
+            built_for.is_ok_and(|sm| sm >= 90) && crate::geometry::tune("T_PDL", 1) == 1;
         let kernels = Arc::new(kernels);
         loaded.push(Arc::downgrade(&kernels));
         Ok(kernels)
@@ -103,6 +118,34 @@ impl Kernels {
     ) -> Result<()> {
         let (function, mut arguments) =
             (self.functions[A::KERNEL], [ptr::from_ref(arguments).cast()]);
+        if A::STARTS_EARLY && self.can_start_early && target.capture.is_none() {
+            let mut early = CUlaunchAttribute {
+                id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                pad: [0; 4],
+                value: CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+            };
+            let config = CUlaunchConfig {
+                gridDimX: blocks,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: 0,
+                hStream: target.stream.0,
+                attrs: &mut early,
+                numAttrs: 1,
+            };
+            // SAFETY: as below.
+            return unsafe {
+                self.gpu.driver.launch_with(
+                    &config,
+                    function,
+                    arguments.as_mut_ptr(),
+                    ptr::null_mut(),
+                )
+            };
+        }
         // SAFETY: the caller's promise; `A` is this kernel's one argument, which the driver copies.
         unsafe {
             self.gpu.driver.launch(

@@ -41,8 +41,11 @@ macro_rules! shared {
 shared! {
     /// Threads that work on one channel, and so the most operands of a batch.
     const TEAM_THREADS = 256;
+    const WARP = 32;
+    /// The most threads in a block of the exchange kernel.
+    const EXCHANGE_THREADS = 1024;
     /// Teams in a full block.
-    const BLOCK_TEAMS = 4;
+    const BLOCK_TEAMS = 2;
     /// The most ranks that exchange packets or lend buffers, and the most sources of a vector fold.
     const WAYS = 8;
     /// The most blocks of the exchange kernel.
@@ -80,8 +83,10 @@ shared! {
 
     const PLACE_INPUT = 0;
     const PLACE_OUTPUT = 1;
-    const PLACE_SCRATCH = 2;
-    const PLACE_PEER = 3;
+    /// Two slots in this rank's own inbox. A message for several peers is written there once, and lent.
+    const PLACE_SHELF = 2;
+    const PLACE_SCRATCH = 3;
+    const PLACE_PEER = 4;
 
     const ACTION_COPY = 0;
     /// Up to [`WAYS`] sources of one level, and results of the same width.
@@ -167,6 +172,7 @@ shared! {
         /// The multiplier's bytes, unless `scalar_at` is its address.
         scalar: u64,
         scalar_at: u64,
+        element_bytes: u64,
         data_type: u32,
         operation: u32,
     }
@@ -202,13 +208,12 @@ shared! {
         context: Context,
         reduction: Reduction,
         fingerprint: u32[4],
-        /// Input, then output.
-        buffers: u64[2],
-        /// The same as each peer sees them, or 0 where they must be copied.
-        lent: u64[2 * WAYS],
+        /// By place: input, output, shelf and scratch.
+        buffers: u64[4],
+        /// The first three as each peer sees them, or 0 where they must be copied.
+        lent: u64[3 * WAYS],
         count: u64,
         program: u64,
-        scratch: u64,
         /// The [`Board`] to arrive at when this launch ends, or 0 if it is the call's last.
         board: u64,
         operands: u32,
@@ -226,7 +231,8 @@ shared! {
         scratch_bytes: u32,
         first_iteration: u32,
         end_iteration: u32,
-        unused: u32,
+        /// Operands in the first batch.
+        first_batch: u32,
     }
 
     /// The arguments of the kernel for small collectives.
@@ -246,12 +252,11 @@ shared! {
         /// Masks of the ranks that get our input, and of those whose input we get; this one may be both.
         sends: u32,
         receives: u32,
-        /// The base-2 logarithm of the ranks, rounded up, and at least 1.
-        ways_log: u32,
         /// Eight-byte words that one thread block moves per peer.
         block_words: u32,
         /// Bytes of packets that one thread block has room for, in each of its two buffers.
         buffer_bytes: u32,
+        unused: u32,
     }
 
     /// One send or receive.

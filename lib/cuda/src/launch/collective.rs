@@ -23,11 +23,12 @@ impl Launcher {
         // From what every rank knows, so not from the sizes of this rank's buffers.
         let (read, written) = call.kind.blocks(true, ranks);
         let bytes = read.max(written) as usize * call.block_bytes();
-        let workers = bytes.div_ceil(CHANNEL_BYTES).clamp(1, geometry.channels as usize);
+        let workers = bytes.div_ceil(rig.t_chan).clamp(1, geometry.channels as usize);
         let schedule = plan.schedule_across(call, workers);
         let channels = workers.min(schedule.rounds) as u32;
 
-        let buffers = [call.input as u64, call.output as u64];
+        let buffers =
+            [call.input as u64, call.output as u64, self.shelf[rank as usize], self.scratch];
         let lengths = <[usize; 2]>::from(call.buffer_bytes(rank, ranks)).map(|bytes| bytes as u64);
         let in_place = buffers[0] < buffers[1] + lengths[1] && buffers[1] < buffers[0] + lengths[0];
         let lend = |side: usize| match &self.lending {
@@ -36,13 +37,18 @@ impl Launcher {
             }
             _ => Default::default(),
         };
-        let lent = [lend(0), lend(1)];
+        let mut lent = [lend(0), lend(1), Default::default()];
+        // Lending makes the kernel wait for its readers, which only a large call earns back.
+        let shelves = buffers[2] != 0 && bytes >= rig.t_shelf && lent == <[[u64; 8]; 3]>::default();
+        if shelves {
+            lent[2] = self.shelf;
+        }
         let mut context = rig.context(target, bytes);
         context.flags |=
             if lent.as_flattened().iter().any(|&address| address != 0) { LENDS } else { 0 };
 
         self.order.before(rig, LANE_COLLECTIVE, target)?;
-        let (program, operands) = self.programs.place(&rig.gpu, plan, call, target)?;
+        let program = self.programs.place(&rig.gpu, plan, call, shelves, target)?;
         let mut arguments = Collective {
             context,
             reduction: reduction_of(call),
@@ -50,10 +56,9 @@ impl Launcher {
             buffers,
             lent: bytemuck::cast(lent),
             count: schedule.count as u64,
-            program,
-            scratch: self.scratch,
+            program: program.address,
             board: 0,
-            operands,
+            operands: program.operands,
             window: schedule.window as u32,
             rounds: schedule.rounds as u32,
             align: schedule.align as u32,
@@ -66,7 +71,7 @@ impl Launcher {
             scratch_bytes: geometry.scratch_bytes,
             first_iteration: 0,
             end_iteration: u32::MAX,
-            unused: 0,
+            first_batch: program.first_batch,
         };
         let blocks = channels.min(geometry.blocks);
         let threads = channels.div_ceil(blocks) * TEAM_THREADS;

@@ -5,19 +5,19 @@ use bytemuck::Zeroable;
 
 use super::{Launcher, reduction_of};
 use crate::Result;
-use crate::layout::{BLOCK_TEAMS, Exchange, FOLDS, LANE_COLLECTIVE, Link, TEAM_THREADS, WAYS};
+use crate::layout::{EXCHANGE_THREADS, Exchange, FOLDS, LANE_COLLECTIVE, Link, WARP, WAYS};
 use crate::status::words_of;
 use crate::stream::Target;
 
 /// Words for one thread block before another is added.
 const BLOCK_WORDS: u32 = 256;
-const WARP: u32 = 32;
 
 impl Launcher {
     #[inline]
     pub(super) fn fits_an_exchange(&self, call: &Call) -> bool {
         let geometry = &self.rig.geometry;
-        let capacity = 8 * (geometry.exchange_blocks * geometry.exchange_words()) as usize;
+        let capacity = (8 * (geometry.exchange_blocks * geometry.exchange_words()) as usize)
+            .min(geometry.t_max as usize);
         capacity > 0 && call.block_bytes() <= capacity && !call.is_premultiplied()
     }
 
@@ -44,7 +44,7 @@ impl Launcher {
         context.flags |= if call.kind.reduces() && receives != 0 { FOLDS } else { 0 };
 
         let words = bytes.div_ceil(8);
-        let blocks = words.div_ceil(BLOCK_WORDS).clamp(1, geometry.exchange_blocks);
+        let blocks = words.div_ceil(geometry.t_words).clamp(1, geometry.exchange_blocks);
         let block_words = words.div_ceil(blocks).next_multiple_of(WARP);
         let arguments = Exchange {
             context,
@@ -58,12 +58,12 @@ impl Launcher {
             output_stride: if written > 1 { bytes } else { 0 },
             sends,
             receives,
-            ways_log: geometry.ways_log(),
             block_words,
             buffer_bytes: geometry.exchange_buffer_bytes(),
+            unused: 0,
         };
-        // One more warp, where there is room, compares the fingerprints while the rest wait for data.
-        let threads = (block_words + WARP).min(BLOCK_TEAMS * TEAM_THREADS);
+        // One more warp compares the fingerprints while the rest wait for data.
+        let threads = (block_words + WARP).min(EXCHANGE_THREADS);
         self.order.before(rig, LANE_COLLECTIVE, target)?;
         // SAFETY: the caller's promise.
         unsafe { rig.kernels.launch(&arguments, blocks, threads, target) }?;

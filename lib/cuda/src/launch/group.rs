@@ -56,36 +56,26 @@ fn parts<'a>(calls: &[(&'a Engine, Call, Stream)]) -> Vec<Part<'a>> {
 /// # Safety
 /// Every call and stream is valid, and the buffers outlive the work on their streams.
 pub(crate) unsafe fn launch_group(calls: &[(&Engine, Call, Stream)]) -> Result<()> {
-    let parts = parts(calls);
-    let forking = || parts.iter().filter(|part| part.forks);
-    // SAFETY: the caller's promise; `with_launcher` makes the context current.
-    unsafe {
-        forking().try_for_each(|part| {
-            part.engine.with_launcher(|launcher| launcher.link(&part.streams, Link::Fork))
-        })?;
-        // In turns, since a driver's queue that fills up blocks until the other ranks' kernels have run.
-        let turns = parts.iter().map(|part| part.collectives.len() + 1).max().unwrap_or(0);
-        for (turn, part) in (0..turns).flat_map(|turn| parts.iter().map(move |part| (turn, part))) {
-            let is_last = turn + 1 == turns && !part.transfers.is_empty();
-            if turn >= part.collectives.len() && !is_last {
-                continue;
-            }
-            part.engine.with_launcher(|launcher| {
-                let target = if part.forks {
-                    launcher.side()?.0.target()
-                } else {
-                    Target::of(&launcher.rig.gpu, part.streams[0])
-                }?;
-                match part.collectives.get(turn) {
-                    Some(call) => launcher.launch(call, target),
-                    None => launcher.launch_transfers(&part.transfers, target),
-                }
-            })?;
-        }
-        forking().try_for_each(|part| {
-            part.engine.with_launcher(|launcher| launcher.link(&part.streams, Link::Join))
+    let mut parts = parts(calls);
+    let link = |parts: &[Part], link| {
+        let mut forking = parts.iter().filter(|part| part.forks);
+        // SAFETY: the caller's promise.
+        forking.try_for_each(|part| {
+            part.engine.with_launcher(|launcher| unsafe { launcher.link(&part.streams, link) })
         })
+    };
+    link(&parts, Link::Fork)?;
+    // In turns, since a driver's queue that fills up blocks until the other ranks' kernels have run.
+    let last_turn = parts.iter().map(|part| part.collectives.len()).max().unwrap_or(0);
+    for turn in 0..=last_turn {
+        for part in &mut parts {
+            if turn < part.collectives.len() || turn == last_turn && !part.transfers.is_empty() {
+                // SAFETY: the caller's promise; `with_launcher` makes the context current.
+                part.engine.with_launcher(|launcher| unsafe { launcher.take_turn(part, turn) })?;
+            }
+        }
     }
+    link(&parts, Link::Join)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -95,6 +85,22 @@ enum Link {
 }
 
 impl Launcher {
+    /// Launches the part's collective with this index, or else its transfers.
+    unsafe fn take_turn(&mut self, part: &mut Part, turn: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let target = if part.forks {
+                self.side()?.0.target()
+            } else {
+                Target::of(&self.rig.gpu, part.streams[0])
+            }?;
+            match part.collectives.get(turn) {
+                Some(call) => self.launch(call, target),
+                None => self.launch_transfers(&mut part.transfers, target),
+            }
+        }
+    }
+
     fn side(&mut self) -> Result<&(OwnStream, Event)> {
         let side = match self.side.take() {
             Some(side) => side,

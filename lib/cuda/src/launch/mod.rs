@@ -31,6 +31,8 @@ pub(crate) struct Rig {
     geometry: Geometry,
     context: Context,
     streaming_bytes: usize,
+    t_shelf: usize,
+    t_chan: usize,
     /// For set-up and for asking the device how far it is.
     service: OwnStream,
 }
@@ -52,6 +54,7 @@ pub(crate) struct Launcher {
     links: Vec<Link>,
     board: Option<u64>,
     scratch: u64,
+    shelf: [u64; layout::WAYS as usize],
     lending: Option<Arc<Lending>>,
     /// Made when a group first needs them.
     side: Option<(OwnStream, Event)>,
@@ -113,6 +116,7 @@ impl Launcher {
             links: fabric.links.clone(),
             board: fabric.board.as_ref().map(|board| board.address),
             scratch: base + scratch,
+            shelf: fabric.shelf,
             lending: None,
             side: None,
             rig: Rig {
@@ -121,6 +125,8 @@ impl Launcher {
                 geometry,
                 context,
                 service,
+                t_shelf: crate::geometry::tune("T_SHELF", 2048) as usize * 1024,
+                t_chan: crate::geometry::tune("T_CHAN", 8) as usize * 1024,
                 streaming_bytes: (crate::geometry::tune("T_STREAM", 16) as usize) << 20,
             },
             _private: private,
@@ -138,7 +144,7 @@ impl Launcher {
         // SAFETY: the caller's promise.
         unsafe {
             if call.kind.is_transfer() {
-                self.launch_transfers(&[*call], target)
+                self.launch_transfers(&mut [*call], target)
             } else if self.fits_an_exchange(call) {
                 self.launch_exchange(call, target)
             } else {
@@ -160,6 +166,7 @@ fn reduction_of(call: &Call) -> layout::Reduction {
     layout::Reduction {
         scalar,
         scalar_at,
+        element_bytes: call.data_type.size() as u64,
         data_type: call.data_type as u32,
         operation: call.operator as u32,
     }

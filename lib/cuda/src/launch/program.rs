@@ -6,20 +6,33 @@ use std::sync::Arc;
 
 use allfold_fold::{Form, Output};
 use allfold_plan::{Action, Call, Place, Plan, Step};
+use bytemuck::Zeroable;
 
 use crate::layout::{
     ACTION_COPY, ACTION_FOLD_ELEMENTS, ACTION_FOLD_VECTORS, Operand, PLACE_INPUT, PLACE_OUTPUT,
-    PLACE_PEER, PLACE_SCRATCH, TEAM_THREADS, WAYS,
+    PLACE_PEER, PLACE_SCRATCH, PLACE_SHELF, TEAM_THREADS, WAYS,
 };
 use crate::memory::Pinned;
 use crate::stream::Target;
 use crate::{Error, Gpu, Result};
 
+/// A plan's operands in device memory.
 #[derive(Clone, Copy)]
-struct Program {
-    offset: usize,
-    operands: usize,
+pub(super) struct Program {
+    pub address: u64,
+    pub operands: u32,
+    pub first_batch: u32,
     on_device: bool,
+}
+
+/// What a program depends on besides its plan.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Variant {
+    /// Whether partial results are wider than elements.
+    widens: bool,
+    premultiplied: bool,
+    /// Whether a message for several peers goes on the shelf.
+    shelves: bool,
 }
 
 /// An arena on the device, and its twin on the host that copies come from. Neither is ever
@@ -29,8 +42,8 @@ pub(super) struct Programs {
     host: Pinned,
     capacity: usize,
     used: usize,
-    /// By the plan's address, which the planner keeps, and by whether partial results are wider than elements.
-    known: HashMap<(usize, bool), Program>,
+    /// By the plan's address, which the planner keeps.
+    known: HashMap<(usize, Variant), Program>,
 }
 
 impl Programs {
@@ -50,19 +63,21 @@ impl Programs {
         })
     }
 
-    /// The address and length of the plan's operands, which are there when `target` gets to them.
+    /// The plan's program, which is there when `target` gets to it.
     pub(super) fn place(
         &mut self,
         gpu: &Gpu,
         plan: &Arc<Plan>,
         call: &Call,
+        shelves: bool,
         target: Target,
-    ) -> Result<(u64, u32)> {
+    ) -> Result<Program> {
         let widens = call.data_type.partial_size() != call.data_type.size();
-        let program = match self.known.entry((Arc::as_ptr(plan) as usize, widens)) {
+        let variant = Variant { widens, premultiplied: call.is_premultiplied(), shelves };
+        let program = match self.known.entry((Arc::as_ptr(plan) as usize, variant)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let operands = compile(plan, widens, call.is_premultiplied())?;
+                let operands = compile(plan, variant)?;
                 let bytes: &[u8] = bytemuck::cast_slice(&operands);
                 if self.used + bytes.len() > self.capacity {
                     return Err(Error::Refused(
@@ -81,65 +96,94 @@ impl Programs {
                         .bytes(self.used, bytes.len())
                         .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
                 };
+                let address = self.device + self.used as u64;
                 self.used += bytes.len();
-                unknown.insert(Program {
-                    offset: self.used - bytes.len(),
-                    operands: operands.len(),
-                    on_device: false,
-                })
+                let (operands, first_batch) = (operands.len() as u32, operands[0].batch.into());
+                unknown.insert(Program { address, operands, first_batch, on_device: false })
             }
         };
-        let (offset, bytes) = (program.offset as u64, program.operands * size_of::<Operand>());
         if !program.on_device {
+            let twin = self.host.address + (program.address - self.device);
             // SAFETY: both ranges live as long as the communicator.
-            unsafe { target.copy(gpu, self.device + offset, self.host.address + offset, bytes) }?;
+            unsafe {
+                target.copy(
+                    gpu,
+                    program.address,
+                    twin,
+                    program.operands as usize * size_of::<Operand>(),
+                )
+            }?;
             // A graph may never run, so it copies for itself alone.
             program.on_device = target.capture.is_none();
         }
-        Ok((self.device + offset, program.operands as u32))
+        Ok(*program)
     }
 }
 
-fn compile(plan: &Plan, widens: bool, premultiplied: bool) -> Result<Vec<Operand>> {
-    let mut operands = Vec::new();
-    for batch in plan.batches(TEAM_THREADS as usize) {
-        let steps = &plan.steps[batch];
-        let size = steps.iter().map(|step| step.operands().count()).sum::<usize>();
+fn compile(plan: &Plan, mut variant: Variant) -> Result<Vec<Operand>> {
+    let mut program = Vec::new();
+    // One operand is kept for the shelf.
+    for batch in plan.batches(TEAM_THREADS as usize - 1) {
+        let start = program.len();
+        for step in &plan.steps[batch] {
+            let readers = step.destinations.iter().filter_map(|place| place.peer()).count();
+            // The shelf has room for one step's messages.
+            let shelves = readers > 1 && std::mem::take(&mut variant.shelves);
+            program.extend(operands_of(plan, step, Variant { shelves, ..variant }));
+        }
+        let size = program.len() - start;
         if size > TEAM_THREADS as usize {
-            let most = TEAM_THREADS - 1;
+            let (most, needed) = (TEAM_THREADS - 1, size - 1);
             return Err(Error::Refused(format!(
-                "a step on the GPU can join at most {most} ranks or nodes, and this call needs {}",
-                size - 1
+                "a step on the GPU can join {most} ranks or nodes, and this call needs {needed}"
             )));
         }
-        for step in steps {
-            let lendable = plan.lendable(step, false).map(encode);
-            let levels = step.sources.iter().map(|source| source.level).chain(std::iter::repeat(0));
-            operands.extend(step.operands().zip(levels).map(|((place, form, writes), level)| {
-                let (lent_place, lent_block) =
-                    lendable.filter(|_| writes && place.peer().is_some()).unzip();
-                Operand {
-                    index: encode(place).1,
-                    from: step.span.from,
-                    to: step.span.to,
-                    lag: if plan.pipelined { step.stage } else { 0 },
-                    lent_block: lent_block.unwrap_or(0),
-                    batch: size as u16,
-                    sources: step.sources.len() as u8,
-                    destinations: step.destinations.len() as u8,
-                    place: encode(place).0,
-                    track: if let Place::Peer(_, track) = place { track as u8 } else { 0 },
-                    writes: writes.into(),
-                    partial: (form == Form::Partial).into(),
-                    level,
-                    action: action_of(step, widens, premultiplied) as u8,
-                    finishes: (step.action == Action::Fold(Output::Final)).into(),
-                    lends: lent_place.map_or(0, |place| place + 1),
-                }
-            }));
-        }
+        program[start..].iter_mut().for_each(|operand: &mut Operand| operand.batch = size as u16);
     }
-    Ok(operands)
+    Ok(program)
+}
+
+fn operands_of(plan: &Plan, step: &Step, variant: Variant) -> Vec<Operand> {
+    let shelf = variant.shelves.then_some((PLACE_SHELF as u8, 0));
+    let lendable = shelf.or(plan.lendable(step, false).map(encode));
+    let shared = Operand {
+        from: step.span.from,
+        to: step.span.to,
+        lag: if plan.pipelined { step.stage } else { 0 },
+        sources: step.sources.len() as u8,
+        destinations: (step.destinations.len() + usize::from(variant.shelves)) as u8,
+        action: action_of(step, variant) as u8,
+        finishes: (step.action == Action::Fold(Output::Final)).into(),
+        ..Operand::zeroed()
+    };
+    let at = |(place, index), form| Operand {
+        place,
+        index,
+        partial: (form == Form::Partial).into(),
+        ..shared
+    };
+    let track = |place| if let Place::Peer(_, track) = place { track as u8 } else { 0 };
+    let sources = step.sources.iter().map(|source| Operand {
+        level: source.level,
+        track: track(source.place),
+        ..at(encode(source.place), source.form)
+    });
+    let destinations = step.destinations.iter().map(|&place| {
+        let (lends, lent_block) = lendable
+            .filter(|_| place.peer().is_some())
+            .map_or((0, 0), |(place, block)| (place + 1, block));
+        Operand {
+            writes: 1,
+            track: track(place),
+            lends,
+            lent_block,
+            ..at(encode(place), step.result_form())
+        }
+    });
+    sources
+        .chain(destinations)
+        .chain(shelf.map(|shelf| Operand { writes: 1, ..at(shelf, step.result_form()) }))
+        .collect()
 }
 
 fn encode(place: Place) -> (u8, u32) {
@@ -152,7 +196,7 @@ fn encode(place: Place) -> (u8, u32) {
     (place as u8, index)
 }
 
-fn action_of(step: &Step, widens: bool, premultiplied: bool) -> u32 {
+fn action_of(step: &Step, Variant { widens, premultiplied, .. }: Variant) -> u32 {
     let alike = step.sources.len() <= WAYS as usize
         && step.sources.iter().all(|source| source.level == step.sources[0].level);
     let one_width = !widens || step.operands().all(|(_, form, _)| form == Form::Input);

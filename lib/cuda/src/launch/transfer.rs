@@ -68,31 +68,29 @@ impl Launcher {
     ///
     /// # Safety
     /// As for [`Self::launch`], for every call.
-    pub(super) unsafe fn launch_transfers(&mut self, calls: &[Call], target: Target) -> Result<()> {
+    pub(super) unsafe fn launch_transfers(
+        &mut self,
+        calls: &mut [Call],
+        target: Target,
+    ) -> Result<()> {
         let (rank, ranks) = (self.rig.context.rank, self.rig.context.ranks);
-        let (own, mut others): (Vec<Call>, Vec<Call>) =
-            calls.iter().partition(|call| call.rank == rank);
-        let (sends, receives): (Vec<Call>, Vec<Call>) =
-            own.iter().partition(|call| call.kind == Kind::Send);
-        if !sends.iter().map(Call::block_bytes).eq(receives.iter().map(Call::block_bytes)) {
+        let to_self = |kind| {
+            calls
+                .iter()
+                .filter(move |call| call.rank == rank && call.kind == kind)
+                .map(Call::block_bytes)
+        };
+        if !to_self(Kind::Send).eq(to_self(Kind::Receive)) {
             return Err(Error::Refused(
                 "each send to oneself needs a receive of the same length in its group".into(),
             ));
         }
         // SAFETY: the caller's promise.
         unsafe {
-            for (send, receive) in sends.iter().zip(&receives).filter(|(send, _)| send.count > 0) {
-                target.copy(
-                    &self.rig.gpu,
-                    receive.output as u64,
-                    send.input as u64,
-                    send.block_bytes(),
-                )?;
+            if calls.len() <= TRANSFERS as usize {
+                return self.launch_together(calls, target);
             }
-            if others.len() <= TRANSFERS as usize {
-                return self.launch_together(&mut others, target);
-            }
-            launches(&others, rank, ranks)
+            launches(calls, rank, ranks)
                 .iter_mut()
                 .try_for_each(|calls| self.launch_together(calls, target))
         }
@@ -118,7 +116,10 @@ impl Launcher {
         let mut first_transfer = 0;
         for (index, route) in routes().enumerate() {
             let transfers = &arguments.transfers[first_transfer..][..route.len()];
-            items[index] = transfers.iter().map(|transfer| transfer.channels).max().unwrap_or(1);
+            if route[0].rank != rig.context.rank || route[0].kind == Kind::Receive {
+                items[index] =
+                    transfers.iter().map(|transfer| transfer.channels).max().unwrap_or(1);
+            }
             arguments.routes[index] = Route {
                 peer: route[0].rank,
                 first_item: arguments.items as u16,

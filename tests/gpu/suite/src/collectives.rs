@@ -18,6 +18,14 @@ pub(crate) fn slices(rank: &mut Rank) -> Result<()> {
     rank.arena.expect(&[[index + 1; 1000], [ranks * (ranks + 1) / 2; 1000]].concat())
 }
 
+/// Little enough for the sanitizer's slowest tools.
+pub(crate) fn one_of_each_kernel(rank: &mut Rank) -> Result<()> {
+    let (own, ranks) = (rank.world.rank(), rank.world.size());
+    let ring = [(Kind::Send, own + 1), (Kind::Receive, own + ranks - 1)];
+    rank.check(&ring.map(|(kind, peer)| Case::transfer(kind, peer % ranks, 300_001)))?;
+    rank.check(&[Case::sum(1001), Case::sum(300_001)])
+}
+
 /// Every type and operator in each reducing collective, by the small kernel and by the large one.
 pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
     let ranks = rank.world.size();

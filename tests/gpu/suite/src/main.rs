@@ -29,6 +29,7 @@ type Check = fn(&mut Rank) -> Result<()>;
 /// In order: `death` ends a rank, so it comes last.
 const CHECKS: &[(&str, Check)] = &[
     ("slices", collectives::slices),
+    ("short", collectives::one_of_each_kernel),
     ("reductions", collectives::every_reduction),
     ("random", collectives::random_calls),
     ("transfers", collectives::transfers),
