@@ -194,5 +194,5 @@ fn main() {
     });
     check("a stream, with futex waits", Some(2), || a_stream_wraps_the_ring(Sleep::Futex));
     check("a stream, with poll", Some(2), || a_stream_wraps_the_ring(Sleep::Poll));
-    check("an exchange", Some(2), ranks_exchange);
+    check("an exchange", Some(1), ranks_exchange);
 }

@@ -1,9 +1,8 @@
 //! Loom's stand-ins for `lib/net/src/port/shm/sync.rs`.
 
-pub(crate) use loom::{
-    cell::UnsafeCell as Guarded,
-    sync::atomic::{AtomicU32, Ordering, fence},
-};
+pub(crate) use loom::sync::atomic::{AtomicU32, Ordering, fence};
+
+pub(crate) type Guarded<T> = loom::cell::UnsafeCell<T>;
 
 /// So few that three messages wrap the ring.
 pub(crate) const CELLS: u32 = 2;

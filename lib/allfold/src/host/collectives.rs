@@ -3,12 +3,14 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use allfold_net::{Outcome, Port, Waiter};
-use allfold_plan::{Call, Fingerprint, Plan, Planner, Profile, Topology};
+use allfold_plan::{Call, Fingerprint, Plan, Planner, Topology};
 
 use super::{
     Progress,
+    exchange::Exchange,
     lane::{Finished, Work},
     ledger::{Stall, Wait},
+    profile::profile,
     run::{Run, Workspace},
 };
 
@@ -19,6 +21,7 @@ pub(super) struct Collectives {
     port: Port,
     planner: Planner,
     workspace: Workspace,
+    exchange: Exchange,
     current: Option<(Arc<Plan>, Run)>,
     stall: Stall,
     queue: VecDeque<(Call, Fingerprint)>,
@@ -31,8 +34,10 @@ impl Collectives {
     pub(super) fn new(port: Port) -> Self {
         let mesh = port.mesh();
         let topology = Topology::new((0..mesh.size()).map(|rank| mesh.peer(rank).node));
+        let profile = profile(&topology, port.is_crowded());
         Self {
-            planner: Planner::new(mesh.rank(), topology, Profile::HOST),
+            planner: Planner::new(mesh.rank(), topology, profile),
+            exchange: Exchange::new(mesh),
             port,
             workspace: Workspace::default(),
             current: None,
@@ -58,12 +63,34 @@ impl Collectives {
         call: &Call,
         fingerprint: Fingerprint,
     ) -> Outcome<bool> {
+        let mut steps = 0;
+        if self.exchange.serves(call, self.planner.plan(call)) {
+            // SAFETY: the caller's promise.
+            steps = unsafe { self.exchange.run(call, fingerprint, &mut self.port) }?;
+            if steps == 2 && self.port.flush()? {
+                self.port.wake_peers();
+                return Ok(true);
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.interpret_briefly(call, fingerprint, steps) }
+    }
+
+    #[inline(never)]
+    unsafe fn interpret_briefly(
+        &mut self,
+        call: &Call,
+        fingerprint: Fingerprint,
+        steps_taken: usize,
+    ) -> Outcome<bool> {
         let Self { port, planner, workspace, .. } = self;
         let plan = planner.plan(call);
         // SAFETY: the caller's promise.
         let mut run = unsafe { Run::new(call, fingerprint, plan, port) };
+        run.skip(steps_taken, plan);
         let mut waiter = Waiter::new();
-        while waiter.is_brief() && !port.mesh().has_failed() {
+        // An exchange that stopped half-way has already waited for as long as is brief.
+        while steps_taken == 0 && waiter.is_brief() && !port.mesh().has_failed() {
             match run.advance(plan, port, workspace)? {
                 Progress::Done => {
                     port.wake_peers();

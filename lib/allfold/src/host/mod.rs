@@ -4,9 +4,12 @@
 //! on its communicator. Once any of those has returned a failure, no buffer is touched again.
 
 mod collectives;
+mod exchange;
 mod inbound;
 mod lane;
 mod ledger;
+mod outbound;
+mod profile;
 mod run;
 #[cfg(test)]
 mod tests;

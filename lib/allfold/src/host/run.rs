@@ -9,7 +9,7 @@ use allfold_fold::{Reduction, Source, copy};
 use allfold_net::{Cause, Header, Outcome, Port};
 use allfold_plan::{Action, Call, Extent, Fingerprint, Place, Plan, Scalar, Schedule, Step};
 
-use super::{Progress, STREAM_FROM_BYTES, inbound::Expected};
+use super::{Progress, STREAM_FROM_BYTES, inbound::Expected, outbound::Outbound};
 
 /// A run gives others their turn, and looks for a failure, after this many iterations of its plan.
 const ITERATIONS_PER_TURN: usize = 4;
@@ -24,6 +24,7 @@ pub(super) struct Workspace {
     /// Its local destinations, and the peers that it sends to.
     locals: Vec<*mut u8>,
     peers: Vec<u32>,
+    outbound: Outbound,
 }
 
 pub(super) struct Run {
@@ -67,6 +68,14 @@ impl Run {
             streams: written >= STREAM_FROM_BYTES && !(in_place && read >= written),
             iteration: 0,
             step: 0,
+        }
+    }
+
+    /// Goes on after the first `steps` of a plan of one round, which were taken by other means.
+    pub(super) fn skip(&mut self, steps: usize, plan: &Plan) {
+        if let Some(last) = steps.checked_sub(1) {
+            (self.iteration, self.step) =
+                (self.schedule.lag.min(plan.steps[last].stage as usize), steps);
         }
     }
 
@@ -119,7 +128,7 @@ impl Run {
         let bytes_of = |form| extent.len * self.schedule.bytes_of(form);
         let expect = |peer, bytes| Expected { peer, header, bytes: bytes..=bytes };
         let bytes = bytes_of(step.result_form());
-        let Workspace { scratch, sources, locals, peers } = workspace;
+        let Workspace { scratch, sources, locals, peers, .. } = workspace;
 
         if let (Action::Copy, Place::Peer(peer, _), &[local @ Place::Output(_)]) =
             (step.action, step.sources[0].place, &step.destinations[..])
@@ -159,10 +168,9 @@ impl Run {
         }?;
         if taken {
             workspace.sources.clear();
-            step.sources
-                .iter()
-                .filter_map(|source| source.place.peer())
-                .try_for_each(|peer| port.release(peer))?;
+            for peer in step.sources.iter().filter_map(|source| source.place.peer()) {
+                port.release(peer)?;
+            }
         }
         Ok(taken)
     }
@@ -174,19 +182,24 @@ impl Run {
         header: &Header,
         bytes: usize,
         port: &mut Port,
-        workspace: &Workspace,
+        workspace: &mut Workspace,
     ) -> Outcome<bool> {
         let (source, peers) = (workspace.sources[0].data, &workspace.peers[..]);
         // SAFETY: the source holds `bytes`. The output is written once, and the plan says when the
         // input is left alone; the run ends only when its loans are back.
         unsafe {
-            let payload = payload(source, bytes);
-            let sent = match step.sources[0].place {
-                _ if peers.is_empty() => true,
-                Place::Input(_) if self.lends_input => port.lend(peers, header, payload)?,
-                Place::Output(_) => port.lend(peers, header, payload)?,
-                _ => port.send(peers, header, payload)?,
+            let lendable = match step.sources[0].place {
+                Place::Input(_) => self.lends_input,
+                place => matches!(place, Place::Output(_)),
             };
+            let sent = peers.is_empty()
+                || workspace.outbound.send(
+                    port,
+                    peers,
+                    header,
+                    payload(source, bytes),
+                    lendable,
+                )?;
             if sent && bytes > 0 {
                 for (&local, &place) in workspace.locals.iter().zip(&step.destinations) {
                     copy(source, local, bytes, self.streams && place != Place::Scratch);
@@ -203,7 +216,7 @@ impl Run {
         header: &Header,
         (count, bytes): (usize, usize),
         port: &mut Port,
-        Workspace { sources, locals, peers, .. }: &mut Workspace,
+        Workspace { sources, locals, peers, outbound, .. }: &mut Workspace,
     ) -> Outcome<bool> {
         let Action::Fold(output) = step.action else { unreachable!("the step is a fold") };
         let into_output = matches!(step.destinations[0], Place::Output(_));
@@ -230,8 +243,10 @@ impl Run {
             return Ok(true);
         }
         let Some(reservation) = port.reserve(peers, bytes)? else { return Ok(false) };
-        locals.push(reservation.as_ptr());
-        fold(locals, self.streams && into_output);
+        // Only a fold's first destination can stream.
+        let streams_payload = outbound.streams(bytes);
+        locals.insert(if streams_payload { 0 } else { locals.len() }, reservation.as_ptr());
+        fold(locals, streams_payload || self.streams && into_output);
         // SAFETY: the fold has filled the reservation, which is the latest.
         unsafe { port.commit(peers, header, reservation) }.map(|()| true)
     }

@@ -12,6 +12,7 @@ use super::{
     inbound::{Expected, disagreement},
     lane::{Finished, Work},
     ledger::{Stall, Wait},
+    outbound::Outbound,
     run::payload,
 };
 
@@ -44,7 +45,7 @@ impl Transfer {
         self.call.block_bytes() - self.moved_bytes
     }
 
-    fn advance(&mut self, port: &mut Port) -> Outcome<Progress> {
+    fn advance(&mut self, port: &mut Port, outbound: &mut Outbound) -> Outcome<Progress> {
         let peer = self.call.rank;
         for parts in 0..PARTS_PER_TURN {
             let stuck = Progress::Stuck { moved: parts > 0, peer };
@@ -57,7 +58,7 @@ impl Transfer {
             }
             let header = Header { fingerprint: self.fingerprint.0, tag: self.parts };
             let part = match self.call.kind {
-                Kind::Send => self.send_part(port, &header)?,
+                Kind::Send => self.send_part(port, outbound, &header)?,
                 _ => self.receive_part(port, header)?,
             };
             let Some(bytes) = part else { return Ok(stuck) };
@@ -66,7 +67,12 @@ impl Transfer {
         Ok(Progress::Paused)
     }
 
-    fn send_part(&self, port: &mut Port, header: &Header) -> Outcome<Option<usize>> {
+    fn send_part(
+        &self,
+        port: &mut Port,
+        outbound: &mut Outbound,
+        header: &Header,
+    ) -> Outcome<Option<usize>> {
         let peer = self.call.rank;
         // A part that joined a backlog would be copied whole, where it can as well wait in place.
         let most = match port.is_mapped(peer) {
@@ -77,11 +83,8 @@ impl Transfer {
         let bytes = self.left().min(most);
         // SAFETY: the part lies in the input, which is left alone until the link is flushed.
         let sent = unsafe {
-            port.lend(
-                &[peer],
-                header,
-                payload(self.call.input.wrapping_add(self.moved_bytes), bytes),
-            )
+            let part = payload(self.call.input.wrapping_add(self.moved_bytes), bytes);
+            outbound.send(port, &[peer], header, part, true)
         }?;
         Ok(sent.then_some(bytes))
     }
@@ -100,6 +103,7 @@ impl Transfer {
 #[derive(Default)]
 struct Stream {
     started: u64,
+    outbound: Outbound,
     queue: VecDeque<Transfer>,
 }
 
@@ -190,10 +194,11 @@ impl Work for Transfers {
         let mut moved = self.pair_with_self(finished)?;
         for index in 0..self.active.len() {
             let stream = self.active[index];
-            let Some(transfer) = self.streams[stream].queue.front_mut() else { continue };
+            let Stream { queue, outbound, .. } = &mut self.streams[stream];
+            let Some(transfer) = queue.front_mut() else { continue };
             let progress = match transfer.call.rank {
                 peer if peer == self.port.mesh().rank() => Progress::Stuck { moved: false, peer },
-                _ => transfer.advance(&mut self.port)?,
+                _ => transfer.advance(&mut self.port, outbound)?,
             };
             transfer.stall.note(progress.moved(), progress.holdout());
             moved |= progress.moved();

@@ -80,6 +80,12 @@ impl Port {
         self.routes[peer as usize].is_mapped()
     }
 
+    /// Whether this machine's ranks outnumber their cores, so that spinning keeps a peer waiting.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
     /// The peer that held up the last refused send or flush, or that was last [required](Self::require).
     pub fn holdout(&self) -> u32 {
         self.holdout
@@ -180,8 +186,20 @@ impl Port {
     /// Moves what it can. True when nothing that was sent or lent still needs this process.
     #[inline]
     pub fn flush(&mut self) -> Outcome<bool> {
-        let Some(peer) = self.unflushed_peer()? else { return Ok(true) };
-        self.is_flushed(peer).map(|_| false)
+        if self.queued.is_empty() && !self.mapped.has_lent() {
+            Ok(true)
+        } else {
+            self.flush_links()
+        }
+    }
+
+    fn flush_links(&mut self) -> Outcome<bool> {
+        while let Some(peer) = self.unflushed_peer()? {
+            if !self.is_flushed(peer)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     #[inline]
@@ -210,11 +228,6 @@ impl Port {
             return Ok(true);
         }
         self.held_up_by(peer, flushed).map(|()| false)
-    }
-
-    /// Takes back all loans, so that their memory may be reused. A peer that still reads one fails.
-    pub fn revoke(&mut self) {
-        self.mapped.revoke();
     }
 
     /// Replaces the contents of `peers` by those that may have a message, with one system call at most.
@@ -285,7 +298,7 @@ impl Drop for Port {
     fn drop(&mut self) {
         // A forked child has none of the mappings.
         if self.mesh.check_process().is_ok() {
-            self.revoke();
+            self.mapped.revoke();
             self.wake_peers();
             self.wake_waiters();
         }

@@ -55,13 +55,15 @@ pub(crate) trait Queued: Send {
     fn ready_peers(&mut self, peers: &mut Vec<u32>) -> Result<(), Broken>;
 
     /// Prepares for one sleep. The caller then tries everything once more, and asks for `interests`.
-    fn arm(&mut self) -> Result<(), Broken> {
-        Ok(())
-    }
+    fn arm(&mut self) -> Result<(), Broken>;
 
     /// Adds descriptors of which one becomes ready when something that was refused may succeed.
     /// New connections wake the caller by other means.
-    fn interests(&self, interests: &mut Vec<Interest>);
+    ///
+    /// False if a refusal may have lapsed since `arm` with no descriptor to show it, as when a flush
+    /// made the room that a send had just lacked. The caller must not sleep then.
+    #[must_use]
+    fn interests(&self, interests: &mut Vec<Interest>) -> bool;
 
     /// Why nothing more will come from `peer`, if the link knows that.
     fn ended(&self, peer: u32) -> Option<&str>;

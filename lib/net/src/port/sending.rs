@@ -13,7 +13,7 @@ use super::{
 
 /// A loan costs the sender a wait for its return, which only a copy of some size is worth; far more
 /// so when the borrower must first get a core.
-const LEND_FROM_BYTES: usize = 1 << 10;
+const LEND_FROM_BYTES: usize = 4 << 10;
 const LEND_FROM_BYTES_IF_CROWDED: usize = 32 << 10;
 
 /// Room for a message on all of its links.
@@ -55,7 +55,7 @@ impl Port {
     ///
     /// # Safety
     /// The payload stays as it is until each peer has released it, as [`flush`](Self::flush) shows,
-    /// or until [`revoke`](Self::revoke).
+    /// or until the port is dropped. A peer that is still reading it then fails.
     #[inline]
     pub unsafe fn lend(&mut self, peers: &[u32], header: &Header, payload: &[u8]) -> Outcome<bool> {
         let Some(berth) = self.berth(peers, payload.len())? else { return Ok(false) };
@@ -130,12 +130,8 @@ impl Port {
         assert!(bytes <= MAX_MESSAGE && (self.lane != Lane::Transfer || peers.len() <= 1));
         let mut berth = Berth { mapped: None };
         for &peer in peers {
-            let room = |port: &mut Self| match port.routes[peer as usize] {
-                Route::Mapped(link) => Ok(port.mapped.has_cell(link as usize)),
-                _ => port.on_queued(peer, |links| links.has_room(peer, bytes)),
-            };
-            if !room(self)? {
-                self.held_up_by(peer, room)?;
+            if !self.link_has_room(peer, bytes)? {
+                self.held_up_by(peer, |port| port.link_has_room(peer, bytes))?;
                 return Ok(None);
             }
             if let Route::Mapped(link) = self.routes[peer as usize] {
@@ -143,6 +139,14 @@ impl Port {
             }
         }
         Ok(Some(berth))
+    }
+
+    #[inline(always)]
+    fn link_has_room(&mut self, peer: u32, bytes: usize) -> Outcome<bool> {
+        match self.routes[peer as usize] {
+            Route::Mapped(link) => Ok(self.mapped.has_cell(link as usize)),
+            _ => self.on_queued(peer, |links| links.has_room(peer, bytes)),
+        }
     }
 
     #[inline]
@@ -165,7 +169,6 @@ impl Port {
         header: &Header,
         payload: &[u8],
     ) -> Outcome<bool> {
-        let mut slot = Slot::inline(payload.as_ptr());
         if let Some(link) = berth.mapped.filter(|_| !fits_cell(payload.len())) {
             let Some((block, start)) = self.find_block(link, payload.len())? else {
                 return Ok(false);
@@ -173,9 +176,11 @@ impl Port {
             // SAFETY: the block is long enough, and nobody reads it before it is published.
             unsafe { start.copy_from_nonoverlapping(payload.as_ptr(), payload.len()) };
             self.mapped.take(link, block, payload.len());
-            slot = block;
+            self.post(peers, header, payload, block)?;
+            self.mapped.prepare_next(link, block, payload.len());
+            return Ok(true);
         }
-        self.post(peers, header, payload, slot).map(|()| true)
+        self.post(peers, header, payload, Slot::inline(payload.as_ptr())).map(|()| true)
     }
 
     /// `slot` says where mapped peers find `payload`. It is inline only if that fits a cell.

@@ -27,16 +27,17 @@ const SPIN: Duration = Duration::from_micros(20);
 /// A yield is nearly free if nobody else wants the core, and a wake-up takes tens of microseconds.
 const YIELD: Duration = Duration::from_millis(1);
 /// A yield that lasts this long gave a whole time slice to a busy thread. A sleeper would have got
-/// the core back when woken, so the thread goes straight to sleep for a while.
+/// the core back when woken, so after two of them in a short time a thread goes straight to sleep.
 const COSTLY_YIELD: Duration = Duration::from_micros(500);
-const SHUN_YIELDS: Duration = Duration::from_millis(20);
+const SHUN_YIELDS: Duration = Duration::from_millis(50);
 /// Callers get to look around this often.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// How long to sleep when the process has no descriptor left to be woken by.
 const NAP: Duration = Duration::from_millis(1);
 
 thread_local! {
-    static LAST_COSTLY_YIELD: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// When the thread's last two costly yields ended, the older first.
+ static COSTLY_YIELDS: Cell<[Option<Instant>; 2]> = const { Cell::new([None; 2]) };
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -114,14 +115,13 @@ impl Waiter {
                 self.alarms.push(Arc::clone(port.mapped.alarm()));
                 port.each_queued(|links| links.arm())?;
             }
-            Stage::Sleeping(_) if known => {
-                port.queued.iter().for_each(|links| links.interests(&mut self.interests))
-            }
-            // A port that missed the announcement would not wake us.
             Stage::Sleeping(_) => {
-                self.stage = Stage::Yielding;
-                self.alarms.clear();
-                self.interests.clear();
+                // A port that missed the announcement would not wake us.
+                let may_sleep =
+                    known && port.queued.iter().all(|links| links.interests(&mut self.interests));
+                if !may_sleep {
+                    self.reset();
+                }
             }
             _ => {}
         }
@@ -148,13 +148,14 @@ impl Waiter {
         self.stage = match self.stage {
             Stage::Spinning if !self.crowded && waited < SPIN => Stage::Spinning,
             Stage::Spinning | Stage::Yielding => {
-                let shunned = LAST_COSTLY_YIELD.get().is_some_and(|then| now - then < SHUN_YIELDS);
+                let [older, newer] = COSTLY_YIELDS.get();
+                let shunned = older.is_some_and(|then| now - then < SHUN_YIELDS);
                 if (shunned || waited >= YIELD) && !limit.is_zero() {
                     Stage::Announcing
                 } else {
                     thread::yield_now();
                     if now.elapsed() >= COSTLY_YIELD {
-                        LAST_COSTLY_YIELD.set(Some(Instant::now()));
+                        COSTLY_YIELDS.set([newer, Some(Instant::now())]);
                     }
                     Stage::Yielding
                 }

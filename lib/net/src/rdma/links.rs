@@ -239,10 +239,10 @@ impl Queued for Links {
         self.fallback.as_mut().map_or(Ok(()), Queued::arm)
     }
 
-    fn interests(&self, interests: &mut Vec<Interest>) {
+    fn interests(&self, interests: &mut Vec<Interest>) -> bool {
         let readable = |descriptor| Interest { descriptor, readable: true, writable: false };
         interests.extend([self.greeter.descriptor(), self.device.descriptor()].map(readable));
-        self.fallback.iter().for_each(|tcp| tcp.interests(interests));
+        self.fallback.iter().all(|tcp| tcp.interests(interests))
     }
 
     fn ended(&self, peer: u32) -> Option<&str> {

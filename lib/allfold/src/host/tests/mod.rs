@@ -2,6 +2,7 @@
 
 mod collectives;
 mod faults;
+mod proxy;
 mod resources;
 mod transfers;
 
@@ -143,7 +144,7 @@ impl Drop for Buffer {
     }
 }
 
-const BARRIER: Call = Call {
+pub(super) const BARRIER: Call = Call {
     kind: Kind::Barrier,
     input: ptr::null(),
     output: ptr::null_mut(),

@@ -3,15 +3,14 @@
 //! An arena is a circular buffer whose blocks are freed oldest first. Positions count bytes from
 //! the start of time and never wrap; a block never straddles the end.
 
-/// Blocks start on cache lines of their own.
-const ALIGN: usize = 64;
-
 #[derive(Debug)]
 pub(super) struct Arena {
     /// Where the arena starts in the segment.
     base: usize,
     /// A power of two.
     capacity: usize,
+    /// Blocks start at multiples of this power of two.
+    align: usize,
     /// The position after the newest block.
     head: u64,
     /// No block before this position is in use.
@@ -19,9 +18,9 @@ pub(super) struct Arena {
 }
 
 impl Arena {
-    pub(super) fn new(base: usize, capacity: usize) -> Self {
-        assert!(capacity.is_power_of_two());
-        Self { base, capacity, head: 0, tail: 0 }
+    pub(super) fn new(base: usize, capacity: usize, align: usize) -> Self {
+        assert!(capacity.is_power_of_two() && align.is_power_of_two());
+        Self { base, capacity, align, head: 0, tail: 0 }
     }
 
     pub(super) fn capacity(&self) -> usize {
@@ -40,7 +39,7 @@ impl Arena {
     /// Takes the block that [`find`](Self::find) offered.
     #[inline]
     pub(super) fn take(&mut self, position: u64, bytes: usize) {
-        self.head = position + bytes.next_multiple_of(ALIGN) as u64;
+        self.head = position + ((bytes + self.align - 1) & !(self.align - 1)) as u64;
     }
 
     /// Frees everything before the oldest block that is still in use, if any is.
@@ -65,11 +64,13 @@ mod tests {
     use super::*;
     use crate::port::seeded::Seeded;
 
+    const ALIGN: usize = 64;
+
     #[test]
     fn blocks_in_use_never_overlap_and_room_is_refused_only_when_short() {
         let mut random = Seeded::new(1);
         let (base, capacity) = (4096, 1 << 16);
-        let mut arena = Arena::new(base, capacity);
+        let mut arena = Arena::new(base, capacity, ALIGN);
         let mut live = VecDeque::<(u64, usize)>::new();
         for _ in 0..20_000 {
             let bytes = 1 + random.below(capacity / 4);
@@ -94,7 +95,7 @@ mod tests {
 
     #[test]
     fn an_empty_arena_has_room_for_its_whole_capacity() {
-        let mut arena = Arena::new(0, 1024);
+        let mut arena = Arena::new(0, 1024, ALIGN);
         arena.take(0, 100);
         assert_eq!(arena.find(1024), None);
         arena.free_before(None);

@@ -2,14 +2,14 @@
 //!
 //! Every rank of a node has the same layout. A page costs memory only once it is touched.
 
-use super::{arena::Arena, bell::Bell, ring::Ring};
+use super::{arena::Arena, bell::Bell, prefetch::CACHE_LINE, ring::Ring};
 use crate::port::{Lane, MAX_MESSAGE};
 
 const PAGE: usize = 4096;
 
 /// A pool is a few arenas, smallest first. Small payloads keep to the small ones while those have
 /// room, and so to few pages. The last one holds all that the lane promises.
-const SHARED_POOL: &[usize] = &[64 << 10, 512 << 10, 4 * MAX_MESSAGE];
+const SHARED_POOL: &[usize] = &[128 << 10, 512 << 10, 4 * MAX_MESSAGE];
 const POOL_OF_A_PEER: &[usize] = &[64 << 10, MAX_MESSAGE];
 
 #[derive(Clone, Copy)]
@@ -48,14 +48,29 @@ impl Layout {
 
     pub(super) fn pools(self) -> Vec<Vec<Arena>> {
         let mut end = self.first_arena();
-        let mut next = |&capacity| {
+        let mut next = |(index, &capacity)| {
             end += capacity;
-            Arena::new(end - capacity, capacity)
+            // A reader's processor fetches ahead to the end of a page, and would take the next
+            // small block away from its writer.
+            Arena::new(end - capacity, capacity, if index == 0 { PAGE } else { CACHE_LINE })
         };
-        (0..self.pool_count()).map(|_| self.capacities().iter().map(&mut next).collect()).collect()
+        (0..self.pool_count())
+            .map(|_| self.capacities().iter().enumerate().map(&mut next).collect())
+            .collect()
     }
 
     pub(super) fn bytes(self) -> usize {
         self.first_arena() + self.pool_count() * self.capacities().iter().sum::<usize>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_of_eight_holds_under_14_mib_with_every_page_touched() {
+        let bytes = |lane| Layout::new(lane, 8).bytes();
+        assert!(bytes(Lane::Collective) + bytes(Lane::Transfer) < 14 << 20);
     }
 }

@@ -6,6 +6,7 @@ use super::{
     bell::Bell,
     layout::Layout,
     loans::Borrowed,
+    prefetch,
     ring::{Body, Channel, INLINE_BYTES, Ring},
     sync::CELLS,
 };
@@ -25,6 +26,7 @@ pub(super) enum Place {
     Loan { id: u64, offset: usize },
 }
 
+const CELL_HEADER_BYTES: usize = 128 - INLINE_BYTES;
 const PLACE_SHIFT: u32 = 30;
 const INLINE: u32 = 0;
 const ARENA: u32 = 1;
@@ -124,9 +126,13 @@ impl Link {
             (body.fingerprint, body.tag) = (header.fingerprint, header.tag);
             body.length_and_place = bytes as u32 | code << PLACE_SHIFT;
         });
-        if let Place::Loan { .. } = place {
-            self.lent_through = Some(self.channel.sent());
+        let mut touched = CELL_HEADER_BYTES;
+        match place {
+            Place::Inline(_) => touched += bytes,
+            Place::Arena { .. } => {}
+            Place::Loan { .. } => self.lent_through = Some(self.channel.sent()),
         }
+        prefetch::for_writing(self.channel.next_cell(), touched);
     }
 
     /// The oldest block of this arena that the peer has not finished with.

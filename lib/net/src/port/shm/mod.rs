@@ -12,6 +12,7 @@ pub(crate) mod inheritance;
 mod layout;
 mod link;
 mod loans;
+mod prefetch;
 mod ring;
 mod sync;
 
@@ -51,6 +52,9 @@ impl Slot {
 pub(super) const fn fits_cell(bytes: usize) -> bool {
     bytes <= INLINE_BYTES
 }
+
+/// About as much as arrives while a small message is on its way.
+const PREFETCH_BYTES: usize = 2 << 10;
 
 /// A port's mapped links. Methods that take peers pass over those that have no mapped link.
 pub(super) struct Mapped {
@@ -145,6 +149,19 @@ impl Mapped {
         }
     }
 
+    /// Fetches the block that another small payload like the one in `slot` would get.
+    #[inline]
+    pub(super) fn prepare_next(&self, link: usize, slot: Slot, bytes: usize) {
+        if let (Place::Arena { claim, .. }, Some(segment)) = (slot.0, self.alarm.segment())
+            && bytes <= PREFETCH_BYTES
+            && let arena = &self.pools[self.links[link].pool][claim.arena]
+            && let Some(position) = arena.find(bytes)
+        {
+            let start = segment.as_ptr().wrapping_add(arena.offset(position));
+            prefetch::for_writing(start, bytes);
+        }
+    }
+
     #[inline]
     pub(super) fn can_lend(&mut self, start: *const u8, bytes: usize) -> bool {
         self.lender.find(start, bytes).is_some()
@@ -233,6 +250,11 @@ impl Mapped {
     #[inline]
     pub(super) fn has_loans(&mut self, link: usize) -> bool {
         self.links[link].has_loans()
+    }
+
+    #[inline]
+    pub(super) fn has_lent(&self) -> bool {
+        self.has_lent
     }
 
     /// A peer that may yet read memory that we lent it.

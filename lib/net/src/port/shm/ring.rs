@@ -116,6 +116,12 @@ impl<'a> Channel<'a> {
         cell.sequence.store(self.sent, Ordering::Release);
     }
 
+    /// Where the next message will be written, for prefetching.
+    #[inline]
+    pub(super) fn next_cell(&self) -> *const u8 {
+        (&raw const self.outgoing.cells[(self.sent % CELLS) as usize]).cast()
+    }
+
     /// Reads the oldest unconsumed cell, which stays as it is until [`consume`](Self::consume).
     #[inline]
     pub(super) fn front<R>(&mut self, read: impl FnOnce(*const Body) -> R) -> Option<R> {

@@ -46,6 +46,8 @@ pub(super) struct Link {
     pub(super) decoder: Decoder,
     /// Whether the last attempt to get a message failed, so that a sleeper wants to hear of bytes.
     pub(super) wanted: bool,
+    /// Whether the socket has taken part of the backlog since a sleeper cleared this.
+    pub(super) drained: bool,
     /// Why nothing more can be read.
     pub(super) ended: Option<String>,
     /// What the socket did not take of each message, oldest first.
@@ -88,7 +90,9 @@ impl Link {
     pub(super) fn flush(&mut self) -> io::Result<()> {
         let Some(socket) = &self.socket else { return Ok(()) };
         while let Some(oldest) = self.backlog.front() {
-            self.written += write(socket, &[IoSlice::new(&oldest[self.written..])])?;
+            let count = write(socket, &[IoSlice::new(&oldest[self.written..])])?;
+            self.written += count;
+            self.drained |= count > 0;
             if self.written < oldest.len() {
                 break;
             }

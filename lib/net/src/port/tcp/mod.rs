@@ -160,7 +160,12 @@ impl Queued for Links {
         self.poll_readiness(peers).map_err(refused)
     }
 
-    fn interests(&self, interests: &mut Vec<Interest>) {
+    fn arm(&mut self) -> Result<(), Broken> {
+        self.links.iter_mut().flatten().for_each(|link| link.drained = false);
+        Ok(())
+    }
+
+    fn interests(&self, interests: &mut Vec<Interest>) -> bool {
         let raw = |descriptor: &Descriptor| descriptor.as_fd().as_raw_fd();
         for link in self.links.iter().flatten() {
             let (readable, writable) = (link.wanted && link.ended.is_none(), !link.is_flushed());
@@ -175,6 +180,7 @@ impl Queued for Links {
                 writable: false,
             });
         }
+        !self.links.iter().flatten().any(|link| link.drained)
     }
 
     fn ended(&self, peer: u32) -> Option<&str> {

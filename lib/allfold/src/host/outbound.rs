@@ -1,0 +1,121 @@
+//! Putting a payload into shared memory, through the cache or around it.
+//!
+//! Between cores that share a cache, ordinary stores are best. Between cores that do not, each such
+//! store must first take its line from the last reader, and going through memory is twice as fast.
+//! A virtual machine hides which case holds and may change it, so the sender times both now and then.
+
+use std::time::Instant;
+
+use allfold_fold::copy;
+use allfold_net::{Header, Outcome, Port};
+
+/// Below this, the trip to memory and back takes longer than taking the lines.
+const STREAM_PAYLOAD_FROM: usize = 4 << 10;
+/// What a reader loses by finding a byte in memory and not in a shared cache, in nanoseconds.
+const READERS_LOSS: f32 = 0.08;
+/// Copies between trials, after one that agreed with the choice and one that did not.
+const CALM_INTERVAL: u32 = 128;
+const DOUBTFUL_INTERVAL: u32 = 4;
+/// This many trials in a row overturn the choice, so that one that was interrupted does not.
+const OVERTURN: u32 = 3;
+
+/// One port's choice of stores. A trial is an ordinary copy, then a streaming one.
+#[derive(Debug, Default)]
+pub(super) struct Outbound {
+    streams: bool,
+    copies_until_trial: u32,
+    /// Nanoseconds per byte of the trial's first half.
+    ordinary: Option<f32>,
+    dissent: u32,
+}
+
+impl Outbound {
+    /// Whether a payload of this size should go around the cache.
+    #[inline]
+    pub(super) fn streams(&self, bytes: usize) -> bool {
+        self.streams && bytes >= STREAM_PAYLOAD_FROM
+    }
+
+    /// [`Port::lend`] if `lendable`, else [`Port::send`], with the better stores for any copy.
+    ///
+    /// # Safety
+    /// If `lendable`, as for [`Port::lend`].
+    #[inline(always)]
+    pub(super) unsafe fn send(
+        &mut self,
+        port: &mut Port,
+        peers: &[u32],
+        header: &Header,
+        payload: &[u8],
+        lendable: bool,
+    ) -> Outcome<bool> {
+        if payload.len() < STREAM_PAYLOAD_FROM || !peers.iter().any(|&peer| port.is_mapped(peer)) {
+            return port.send(peers, header, payload);
+        }
+        if lendable && !port.would_copy(peers, payload.as_ptr(), payload.len()) {
+            // SAFETY: the caller's promise.
+            return unsafe { port.lend(peers, header, payload) };
+        }
+        let Some(reservation) = port.reserve(peers, payload.len())? else { return Ok(false) };
+        // SAFETY: the reservation is as long as the payload, and is filled before it is committed.
+        unsafe {
+            let fill =
+                |streaming| copy(payload.as_ptr(), reservation.as_ptr(), payload.len(), streaming);
+            match self.next_trial() {
+                None => fill(self.streams),
+                Some(streaming) => {
+                    let start = Instant::now();
+                    fill(streaming);
+                    self.record(start.elapsed().as_nanos() as f32 / payload.len() as f32);
+                }
+            }
+            port.commit(peers, header, reservation).map(|()| true)
+        }
+    }
+
+    /// If the next copy is to be timed, whether it streams.
+    #[inline]
+    fn next_trial(&mut self) -> Option<bool> {
+        let due = self.copies_until_trial == 0;
+        self.copies_until_trial = self.copies_until_trial.saturating_sub(1);
+        due.then_some(self.ordinary.is_some())
+    }
+
+    fn record(&mut self, nanoseconds_per_byte: f32) {
+        let Some(ordinary) = self.ordinary.take() else {
+            self.ordinary = Some(nanoseconds_per_byte);
+            return;
+        };
+        let streaming_won = nanoseconds_per_byte + READERS_LOSS < ordinary;
+        self.dissent = if streaming_won == self.streams { 0 } else { self.dissent + 1 };
+        self.copies_until_trial = if self.dissent == 0 { CALM_INTERVAL } else { DOUBTFUL_INTERVAL };
+        if self.dissent == OVERTURN {
+            (self.streams, self.dissent) = (streaming_won, 0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Makes `copies` at these costs, and returns how many streamed.
+    fn streamed(outbound: &mut Outbound, copies: usize, ordinary: f32, streaming: f32) -> usize {
+        let mut copy = || {
+            let Some(streams) = outbound.next_trial() else { return outbound.streams };
+            outbound.record(if streams { streaming } else { ordinary });
+            streams
+        };
+        (0..copies).filter(|_| copy()).count()
+    }
+
+    #[test]
+    fn the_choice_follows_the_costs_but_not_one_slow_copy() {
+        let outbound = &mut Outbound::default();
+        assert!(streamed(outbound, 1000, 0.25, 0.05) > 970);
+        assert!(streamed(outbound, 1000, 0.04, 0.05) < 160);
+        outbound.copies_until_trial = 0;
+        streamed(outbound, 2, 100.0, 0.05);
+        assert!(streamed(outbound, 1000, 0.04, 0.05) < 10);
+    }
+}

@@ -1,0 +1,46 @@
+//! The limits and costs that host plans are made with. All ranks arrive at the same ones.
+
+use allfold_plan::{Profile, Topology};
+
+/// `crowded` is the same on all ranks of one node, and counts only if there is no other.
+pub(super) fn profile(topology: &Topology, crowded: bool) -> Profile {
+    let mut profile = Profile::HOST;
+    if topology.nodes().len() > 1 {
+        return profile;
+    }
+    if crowded {
+        // A message arrives when its receiver next gets a core.
+        profile.mapped.latency = 2000.0;
+    } else {
+        // With no system call to pay for, short messages are better: a round stays in the cache.
+        profile.limits.message_bytes = 64 << 10;
+    }
+    if topology.ranks() == 2 {
+        // One exchange moves no more bytes between two ranks than a split does, and no result, so
+        // that lent buffers are only ever read. It reads the input twice, which this prices so
+        // that it is used for as long as the input stays in the cache: up to 2 MiB.
+        let second_hop = profile.mapped.latency + 2.0 * profile.mapped.per_message;
+        profile.local_per_byte = second_hop / f64::from(3 << 20);
+    }
+    profile
+}
+
+#[cfg(test)]
+mod tests {
+    use allfold_plan::{Algorithm, Call, Kind, Planner};
+
+    use super::*;
+    use crate::host::tests::BARRIER;
+
+    #[test]
+    fn two_ranks_exchange_up_to_2_mib_and_split_above() {
+        for crowded in [false, true] {
+            let topology = Topology::new([0, 0]);
+            let mut planner = Planner::new(0, topology.clone(), profile(&topology, crowded));
+            let mut algorithm =
+                |count| planner.plan(&Call { kind: Kind::AllReduce, count, ..BARRIER }).algorithm;
+            assert!(matches!(algorithm(2 << 20), Algorithm::Tree { .. }));
+            assert!(matches!(algorithm(4 << 20), Algorithm::Split { .. }));
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! A port used directly, as the GPU's proxy does.
+
+use allfold_net::{Header, Lane, MAX_MESSAGE, Port, Waiter};
+
+use super::*;
+
+fn device_ports(ranks: &[Rank]) -> Vec<Port> {
+    thread::scope(|scope| {
+        let opening = ranks.iter().map(|rank| scope.spawn(|| Port::open(&rank.mesh, Lane::Device)));
+        opening.collect::<Vec<_>>().into_iter().map(|port| port.join().unwrap().unwrap()).collect()
+    })
+}
+
+fn tagged(tag: u32) -> Header {
+    Header { fingerprint: [1, 2], tag }
+}
+
+/// Reads whatever `ready_peers` points to, as sender, tag and length.
+fn arrivals(port: &mut Port) -> Vec<(u32, u32, usize)> {
+    let (mut ready, mut arrivals) = (Vec::new(), Vec::new());
+    port.ready_peers(&mut ready).unwrap();
+    for peer in ready {
+        while let Some(message) = port.peek(peer).unwrap() {
+            arrivals.push((peer, message.header.tag, message.payload.len()));
+            port.release(peer).unwrap();
+        }
+    }
+    arrivals
+}
+
+#[test]
+fn ready_peers_lead_to_every_message_and_then_fall_quiet() {
+    let ranks = join(&[0, 0, 0]);
+    let mut ports = device_ports(&ranks);
+    let start = Instant::now();
+    for (tag, bytes) in (0..).zip([0, 10, MAX_MESSAGE, 5000]) {
+        let sender = 1 + tag % 2;
+        assert!(ports[sender as usize].send(&[0], &tagged(tag), &vec![0; bytes]).unwrap());
+        let mut arrived = Vec::new();
+        while arrived.is_empty() {
+            assert!(start.elapsed() < PATIENCE);
+            ports[sender as usize].flush().unwrap();
+            arrived = arrivals(&mut ports[0]);
+        }
+        assert_eq!(arrived, [(sender, tag, bytes)]);
+    }
+    let mut ready = vec![0];
+    while !ready.is_empty() {
+        assert!(start.elapsed() < PATIENCE && arrivals(&mut ports[0]).is_empty());
+        ports[0].ready_peers(&mut ready).unwrap();
+    }
+}
+
+#[test]
+fn a_sender_does_not_sleep_on_room_that_its_last_flush_made() {
+    let ranks = join(&[0, 1]);
+    let [sender, receiver] = &mut device_ports(&ranks)[..] else { unreachable!() };
+    let payload = vec![0; MAX_MESSAGE];
+    while sender.send(&[1], &tagged(0), &payload).unwrap() {}
+    let mut waiter = Waiter::new();
+    while waiter.is_brief() {
+        waiter.pause(Duration::MAX);
+    }
+    // This announces the sleep. The caller's last try follows, and then the sleep itself.
+    waiter.watch(sender).unwrap();
+    waiter.pause(Duration::MAX);
+    while !sender.flush().unwrap() {
+        arrivals(receiver);
+    }
+    waiter.watch(sender).unwrap();
+    assert!(waiter.is_brief());
+}
