@@ -3,7 +3,9 @@
 mod bench;
 mod check;
 mod config;
+mod default;
 mod doctor;
+mod exec;
 mod prefix;
 mod run;
 mod settings;
@@ -24,6 +26,8 @@ struct Cli {
 enum Command {
     Bench(bench::Args),
     Run(run::Args),
+    Exec(exec::Args),
+    Default(default::Args),
     Check(check::Args),
     Config(config::Args),
     Settings(settings::Args),
@@ -34,6 +38,8 @@ fn main() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
         Command::Bench(args) => bench::run(args),
         Command::Run(args) => run::run(args),
+        Command::Exec(args) => exec::run(args),
+        Command::Default(args) => default::run(args),
         Command::Check(args) => check::run(args),
         Command::Config(args) => config::run(args),
         Command::Settings(args) => settings::run(args),

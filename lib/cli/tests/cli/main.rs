@@ -2,5 +2,8 @@
 
 mod bench;
 mod check;
+mod default;
 mod doctor;
+mod exec;
+mod install;
 mod run;
