@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::Path, process::Command};
 
-use crate::toolchain::{compiler, fail, source, succeed, workshop};
+use crate::toolchain::{LINK, client, compiler, fail, source, succeed, workshop};
 
 const USER: &str = "#include <allfold.h>
 #include <nccl.h>
@@ -55,6 +55,16 @@ fn include_only_the_headers_that_each_cuda_has() {
             succeed(compile(&folder, &text, &language).arg("-I."));
         }
     }
+}
+
+#[test]
+fn the_manuals_first_program_works() {
+    let folder = workshop("manual");
+    let manual = fs::read_to_string(source("../../docs/c-api.md")).unwrap();
+    let program = manual.split("```").find_map(|block| block.strip_prefix("c\n")).unwrap();
+    fs::write(folder.join("sum.c"), program).unwrap();
+    succeed(compiler(&folder).args(["-std=c89", "sum.c", "-o", "sum"]).args(LINK));
+    assert_eq!(succeed(&mut client(&folder.join("sum"))), "42\n");
 }
 
 #[test]

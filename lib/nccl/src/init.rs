@@ -131,7 +131,7 @@ pub(crate) unsafe fn shrink(
     let communicator = parent.communicator()?;
     let pending = Pending::shrink(communicator, &excluded, config.map(Config::builder).as_ref())?;
     if flags == NCCL_SHRINK_ABORT {
-        communicator.abort();
+        parent.abandon()?;
     }
     launch(Member::joining(pending, config.unwrap_or(parent.config), false), Some(&parent), &place)
 }

@@ -30,6 +30,8 @@ pub(crate) struct Member {
     /// The handles of non-blocking splits and shrinks that the caller has yet to see end.
     children: Mutex<Vec<usize>>,
     finalizing: AtomicBool,
+    /// The caller has stopped it in order to shrink it.
+    abandoned: AtomicBool,
 }
 
 impl Member {
@@ -47,7 +49,7 @@ impl Member {
         config: Config,
         unnamed: bool,
     ) -> Self {
-        let (operators, children, finalizing) = Default::default();
+        let (operators, children, finalizing, abandoned) = Default::default();
         Self {
             process: handle::process(),
             config,
@@ -57,6 +59,7 @@ impl Member {
             joined,
             children,
             finalizing,
+            abandoned,
         }
     }
 
@@ -120,10 +123,19 @@ impl Member {
         if self.poll()? == Progress::Underway || self.poll_children()? == Progress::Underway {
             return Ok(Progress::Underway);
         }
-        self.failure().map_or(Ok(()), Err)?;
+        if !self.abandoned.load(Ordering::Relaxed) {
+            self.failure().map_or(Ok(()), Err)?;
+        }
         let draining =
             self.finalizing.load(Ordering::Relaxed) && !raw::is_idle(self.communicator()?);
         Ok(if draining { Progress::Underway } else { Progress::Done })
+    }
+
+    /// Stops its work for a shrink. Clients then poll it to learn how the shrink went, so its own
+    /// end is no longer what [`Self::state`] reports. Calls on it still fail.
+    pub(crate) fn abandon(&self) -> Result {
+        self.abandoned.store(true, Ordering::Relaxed);
+        self.communicator().map(Communicator::abort)
     }
 
     /// Waits for queued GPU work, or leaves the caller to poll for its end.

@@ -21,6 +21,8 @@ static void lose_a_rank(Rank *me) {
 
     ncclComm_t survivors;
     OK(ncclCommShrink(me->comm, &victim, 1, &survivors, NULL, NCCL_SHRINK_ABORT));
+    /* PyTorch takes the parent's state for the shrink's. */
+    CHECK(settle(me->comm) == ncclSuccess && allfoldBarrier(me->comm) != ncclSuccess);
     OK(ncclCommAbort(me->comm));
     me->comm = survivors;
     OK(ncclCommUserRank(survivors, &x));
