@@ -58,14 +58,21 @@ impl Control {
 
     pub(super) fn advance_dial(&mut self, peer: u32, lane: u8) {
         let Some(dial) = self.dials.get_mut(&(peer, lane)) else { return };
-        let Some(dialled) = dial.advance(&self.setup.poller) else { return };
-        self.dials.remove(&(peer, lane));
+        if let Some(dialled) = dial.advance(&self.setup.poller) {
+            self.dials.remove(&(peer, lane));
+            self.conclude(peer, lane, dialled);
+        }
+        self.act_on_departure(peer);
+    }
+
+    fn conclude(&mut self, peer: u32, lane: u8, dialled: Dialled) {
         match dialled {
             Dialled::Connected { socket, address, .. } => {
                 let rank = self.setup.rank;
                 tracing::debug!("rank {rank} connected to rank {peer} at {address} (lane {lane})");
                 self.install(peer, lane, socket, address.is_local());
             }
+            Dialled::Failed(_) if self.departures.get(&peer).is_some_and(|one| one.lost) => {}
             Dialled::Failed(report) => self.give_up(peer, lane, &report),
             Dialled::Exhausted(error) => {
                 self.fail_locally(&Error::system(format!("connect to rank {peer}"), error));
@@ -130,6 +137,7 @@ impl Control {
         // The lock is held until the connection is on the board, and news of the dialler's leaving
         // needs the lock: so whoever hears that news can find what the dialler sent before it.
         self.install(peer, lane, arrival.keep(), local);
+        self.act_on_departure(peer);
     }
 
     fn install(&mut self, peer: u32, lane: u8, socket: Descriptor, local: bool) {

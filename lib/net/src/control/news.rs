@@ -72,10 +72,33 @@ impl Control {
         known.left |= news.left;
         known.lost |= news.lost;
         known.farewell = known.farewell.take().or(news.farewell);
-        self.setup.board.post_departure(rank, known.left, known.lost);
         let changed = before != (known.left, known.lost, known.farewell.is_some());
-        self.eventful |= changed;
-        changed.then(|| known.clone())
+        let changed = changed.then(|| known.clone());
+        self.act_on_departure(rank);
+        changed
+    }
+
+    /// Posts what is known of `peer`'s departure, and stops dialling it if it is lost.
+    ///
+    /// A peer that has our proof may have kept the connection, sent its last bytes on it and left,
+    /// all before we read its verdict. So such a dial runs to its end, and the departure waits.
+    pub(super) fn act_on_departure(&mut self, peer: u32) {
+        let Some(&Departure { left, lost, .. }) = self.departures.get(&peer) else { return };
+        if lost {
+            self.dials.retain(|&(to, _), dial| to != peer || (left && dial.is_committed()));
+            self.unsent.remove(&peer);
+        }
+        let board = &self.setup.board;
+        if (left, lost) == (board.has_left(peer), board.is_lost(peer))
+            || self.dials.iter().any(|(&(to, _), dial)| to == peer && dial.is_committed())
+        {
+            return;
+        }
+        board.post_departure(peer, left, lost);
+        self.eventful = true;
+        if lost {
+            self.repair_at.get_or_insert_with(|| Instant::now() + REPAIR_DELAY);
+        }
     }
 
     pub(super) fn learn(&mut self, news: Vec<Departure>, source: Option<u32>) {
@@ -87,11 +110,6 @@ impl Control {
                 let what = "was given up for lost by a peer whose connections to it are refused";
                 self.fail(self.accuse(Cause::Silent, one.rank, what));
             }
-        }
-        for lost in fresh.iter().filter(|one| one.lost) {
-            self.dials.retain(|&(peer, _), _| peer != lost.rank);
-            self.unsent.remove(&lost.rank);
-            self.repair_at.get_or_insert_with(|| Instant::now() + REPAIR_DELAY);
         }
         if !fresh.is_empty() && !self.is_leaving() {
             self.pass_on(&Parcel::new(&Frame::Departures(fresh)), source);

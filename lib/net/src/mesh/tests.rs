@@ -47,3 +47,30 @@ fn dials_from_one_end_or_both_give_one_connection_per_lane() {
         thread::scope(|scope| (0..4).for_each(|rank| _ = scope.spawn(move || run(rank))));
     }
 }
+
+#[test]
+fn what_an_acceptor_sent_before_leaving_is_there_when_the_news_comes() {
+    let config = Config { interfaces: "=lo".parse().unwrap(), ..Config::default() };
+    for _ in 0..100 {
+        let id = UniqueId::new(&config).unwrap();
+        let join = |rank| Mesh::join(&id, rank, 2, &config, &Cancel::new()).unwrap();
+        let (leaver, dialler) = thread::scope(|scope| {
+            let other = scope.spawn(|| join(1));
+            (join(0), other.join().unwrap())
+        });
+        // From the callbacks, so that the goodbye is hard on the heels of the verdict.
+        let weak = leaver.downgrade();
+        leaver.on_event(Box::new(move || {
+            if let Some(mesh) = weak.upgrade()
+                && let Some(socket) = mesh.take_connection(1, 0)
+            {
+                assert_eq!(write(&socket, b"x"), Ok(1));
+                mesh.leave();
+            }
+        }));
+        dialler.dial(0, 0);
+        eventually(|| dialler.has_left(0).then_some(()));
+        let socket = dialler.take_connection(0, 0).expect("the connection was lost");
+        assert_eq!(eventually(|| read(&socket, &mut [0]).ok()), 1);
+    }
+}

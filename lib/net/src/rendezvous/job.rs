@@ -36,6 +36,15 @@ impl Guest {
     }
 }
 
+impl Drop for Guest {
+    /// A caller that the root never got to must not take the closing for a death.
+    fn drop(&mut self) {
+        if !self.entered {
+            self.link.send(Parcel::new(&Frame::TooLate));
+        }
+    }
+}
+
 enum Phase {
     Gathering { warn_at: Instant },
     Started,
@@ -153,13 +162,12 @@ impl Job {
         let again = !self.seen.insert((rank, token));
         self.ranks_seen.insert(rank);
         self.largest = self.largest.max(size);
-        let too_late = || Parcel::new(&Frame::TooLate);
         match &self.phase {
             // It has had this failure and is here for its next job: let it call again.
-            Phase::Failed { .. } if again && self.reusable => guest.link.send(too_late()),
+            Phase::Failed { .. } if again && self.reusable => _ = self.guests.remove(&number),
             Phase::Failed { failure, .. } => guest.link.send(failure.clone()),
             // One rank too many, which got in just before the door closed.
-            Phase::Started => guest.link.send(too_late()),
+            Phase::Started => _ = self.guests.remove(&number),
             Phase::Gathering { .. } => {
                 (guest.entered, guest.at_home) = (true, token == self.host.token);
                 if let Err(failure) = self.roll.enter(rank, size, card, agree) {
