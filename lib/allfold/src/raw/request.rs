@@ -45,9 +45,9 @@ pub unsafe fn start(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> 
             launches.push((healthy_engine(&communicator.state)?, call, stream));
         }
     }
-    // SAFETY: the calls are valid, and the rest is the caller's promise.
-    if let Some(Err(error)) =
-        (!launches.is_empty()).then(|| unsafe { Engine::launch_group(&launches) })
+    if !launches.is_empty()
+        // SAFETY: the calls are valid, and the rest is the caller's promise.
+        && let Err(error) = unsafe { Engine::launch_group(&launches) }
     {
         let error = Error::from(error);
         for (communicator, ..) in calls {

@@ -31,6 +31,7 @@ pub(crate) fn check_rank(kind: Kind, rank: usize, size: usize) -> Result<()> {
 #[derive(Clone, Copy)]
 enum Flaw {
     TooLong,
+    Counted,
     Null(&'static str),
     Wraps,
     Overlap,
@@ -43,6 +44,9 @@ fn check_buffers(call: &Call, rank: u32, size: u32) -> Result<(), Flaw> {
     let most = u128::from(read.max(written).max(1)) * call.data_type.size() as u128;
     if call.count as u128 * most >= u128::from(Call::BYTE_LIMIT) {
         return Err(Flaw::TooLong);
+    }
+    if call.kind == Kind::Barrier && call.count != 0 {
+        return Err(Flaw::Counted);
     }
     let (read, written) = call.buffer_bytes(rank, size);
     let (input, output) = (call.input.addr(), call.output.addr());
@@ -73,6 +77,7 @@ impl Flaw {
         let Call { kind, count, data_type, input, output, .. } = *call;
         let reason = match self {
             Self::TooLong => "a buffer must be shorter than 2^48 bytes".into(),
+            Self::Counted => "a barrier's count is 0".into(),
             Self::Null(what) => format!("the {what} is null"),
             Self::Wraps => "a buffer runs past the end of the address space".into(),
             Self::Overlap => {

@@ -75,6 +75,7 @@ fn raw_calls_are_checked_before_any_memory_is_touched() {
             (Call { operator: Operator::PreMulSum, ..good }, "scalar's address is null"),
             (Call { kind: Kind::Reduce, rank: u32::MAX, ..good }, "root 4294967295"),
             (Call { kind: Kind::Receive, rank: 2, ..good }, "peer 2"),
+            (Call { kind: Kind::Barrier, ..good }, "count is 0"),
             (Call { count: usize::MAX, ..good }, "2^48"),
             (Call { count: 1 << 61, ..good }, "2^48"),
             (Call { kind: Kind::Gather, count: 1 << 44, ..good }, "2^48"),
