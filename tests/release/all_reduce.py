@@ -20,8 +20,15 @@ class Store:
         return value
 
 
+class Floats(array.array):
+    @property
+    def __array_interface__(self):
+        address, length = self.buffer_info()
+        return {"version": 3, "typestr": "<f4", "shape": (length,), "data": (address, False)}
+
+
 def run(rank):
-    values = array.array("f", [rank + 1.0] * 1000)
+    values = Floats("f", [rank + 1.0] * 1000)
     with allfold.init(store, rank, 2) as world:
         world.all_reduce(values)
     return list(values)

@@ -66,45 +66,52 @@ int cuCtxGetDevice(int *device) { NEEDS_CONTEXT; GIVE(device, 0); }
 
 /* Modules. */
 
-struct module { size_t size; char image[]; };
+struct module { int sm; size_t size; char image[]; };
 
-static int judge_machine_code(const Elf64_Ehdr *header) {
+static int judge_machine_code(const Elf64_Ehdr *header, int *built_for) {
     /* Releases take the newer layout from CUDA 13 and the older from CUDA 11. */
     int is_new = header->e_ident[EI_ABIVERSION] >= 8;
     int sm = (is_new ? header->e_flags >> 8 : header->e_flags) & 0xff;
     if (CUDA < (is_new ? 13000 : 11000)) return INVALID_IMAGE;
     if (sm / 10 != SM / 10 || sm > SM) return NO_BINARY_FOR_GPU;
     printf("driver double: loaded machine code for sm_%d\n", sm);
-    return OK;
+    GIVE(built_for, sm);
 }
 
-static int judge_ptx(const char *text) {
+static int judge_ptx(const char *text, int *built_for) {
     const char *version = strstr(text, "\n.version "), *target = strstr(text, "\n.target ");
     int major, minor, sm;
     if (!version || sscanf(version, " .version %d.%d", &major, &minor) != 2) return INVALID_IMAGE;
     if (!target || sscanf(target, " .target sm_%d", &sm) != 1) return INVALID_IMAGE;
     if (major * 10 + minor > PTX_ISA || sm > SM) return INVALID_PTX;
     printf("driver double: loaded PTX %d.%d for sm_%d\n", major, minor, sm);
-    return OK;
+    GIVE(built_for, sm);
 }
 
 int cuModuleLoadData(struct module **module, const void *image) {
     const Elf64_Ehdr *header = image;
     int is_elf = memcmp(image, ELFMAG, SELFMAG) == 0;
     NEEDS_CONTEXT;
-    int refusal = is_elf ? judge_machine_code(header) : judge_ptx(image);
+    int sm, refusal = is_elf ? judge_machine_code(header, &sm) : judge_ptx(image, &sm);
     if (refusal) return refusal;
     size_t size = is_elf ? header->e_shoff : strlen(image);
     if (!(*module = malloc(sizeof **module + size))) return OUT_OF_MEMORY;
-    (*module)->size = size;
+    **module = (struct module){sm, size};
     memcpy((*module)->image, image, size);
     return OK;
 }
 
 int cuModuleGetFunction(void **function, struct module *module, const char *name) {
     NEEDS_CONTEXT;
-    *function = memmem(module->image, module->size, name, strlen(name));
-    return *function ? OK : NOT_FOUND;
+    if (!memmem(module->image, module->size, name, strlen(name))) return NOT_FOUND;
+    GIVE(function, module);
+}
+
+int cuFuncGetAttribute(int *value, int attribute, struct module *function) {
+    enum { PTX_VERSION = 5 };
+    NEEDS_CONTEXT;
+    if (attribute != PTX_VERSION) return INVALID_VALUE;
+    GIVE(value, function->sm);
 }
 
 int cuModuleUnload(struct module *module) { NEEDS_CONTEXT; free(module); return OK; }
@@ -188,6 +195,9 @@ int cuDeviceGetUuid_v2(char *uuid, int device) { return cuDeviceGetUuid(uuid, de
 #endif
 #if CUDA >= 11070
 int cuStreamWaitValue32_v2(void) { return NOT_SUPPORTED; }
+#endif
+#if CUDA >= 11060
+int cuLaunchKernelEx(void) { return NOT_SUPPORTED; }
 #endif
 #if CUDA >= 12000
 int cuStreamGetId(void *stream, uint64_t *id) { NEEDS_CONTEXT; GIVE(id, (uintptr_t)stream); }

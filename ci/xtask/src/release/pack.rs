@@ -1,8 +1,8 @@
 //! Turns one build into archives: the tarball with cargo-dist, the wheel and sdist with hatchling.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use xshell::cmd;
 
 use super::compile::{pinned_shell, triple};
@@ -43,10 +43,13 @@ pub(super) fn wheel(
     let shell = pinned_shell(checkout)?;
     let platform = format!("manylinux_{}_{architecture}", checkout.matrix.release.manylinux);
     build.lay_out_package(checkout, work)?;
-    let wheel = cmd!(shell, "python3 -m hatchling build --target wheel --directory {out}")
+    cmd!(shell, "python3 -m hatchling build --target wheel --directory {out}")
         .env("WHEEL_CONTENTS", work)
-        .env("WHEEL_PLATFORM", platform)
-        .read()?;
+        .env("WHEEL_PLATFORM", &platform)
+        .run()?;
+    let is_ours = |file: &PathBuf| file.to_string_lossy().ends_with(&format!("-{platform}.whl"));
+    let wheel =
+        shell.read_dir(out)?.into_iter().find(is_ours).context("hatchling wrote no wheel")?;
     Ok(cmd!(shell, "python3 manylinux/audit.py {wheel}").run()?)
 }
 
