@@ -39,6 +39,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         Err(error) => findings.error(error, "correct that setting, and run `allfold doctor` again"),
     }
     let text = if args.json { format!("{:#}", findings.to_json()) } else { findings.to_string() };
-    writeln!(std::io::stdout(), "{text}")?;
+    // The status is the answer, even if nobody reads the text.
+    let _ = writeln!(std::io::stdout(), "{text}");
     Ok(if findings.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
