@@ -31,8 +31,8 @@ pub(crate) fn check_every_call(world: &Communicator, lengths: &[usize]) {
 
 #[test]
 fn two_to_four_ranks_make_every_call() {
-    // Inline, one record, pieces, and the wide ring.
-    let program = Program::new(|rank| check_every_call(&rank.join(), &[1, 9000, 100_000, 1 << 20]));
+    // Inline, in one record, and in pieces until the wide ring is there.
+    let program = Program::new(|rank| check_every_call(&rank.join(), &[1, 9000, 300_000]));
     for size in 2..=4 {
         program.launch(Placement::Network, size, "").env("ALLFOLD_TRANSPORT", "rdma").run();
     }

@@ -12,8 +12,10 @@ use crate::fork::between_forks;
 const INLINE_BYTES: u32 = 188;
 /// A packet is sent again after 4.096 µs × 2²⁰ ≈ 4 s, which outlasts congestion on large fabrics.
 const ACK_TIMEOUT: u8 = 20;
-/// The most that the field holds. For a receiver that is not ready, it means for ever.
-const RETRIES: u8 = 7;
+/// So a path that has stopped working is an error after 30 s. Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
+/// For ever. Credit makes sure of a receive, so this is only a safety net.
+const NOT_READY_RETRIES: u8 = 7;
 /// The code for 0.64 ms.
 const NOT_READY_DELAY: u8 = 12;
 /// The work id of every receive. Sends use their immediate value, which is smaller.
@@ -163,7 +165,7 @@ impl QueuePair {
         let mut sending = attributes(IBV_QPS_RTS);
         sending.timeout = ACK_TIMEOUT;
         sending.retry_cnt = RETRIES;
-        sending.rnr_retry = RETRIES;
+        sending.rnr_retry = NOT_READY_RETRIES;
         sending.max_rd_atomic = 1;
         let retry_fields = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         self.modify(sending, retry_fields | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
