@@ -153,6 +153,8 @@ int cuMemAlloc_v2(void **start, size_t size) { return allocate(start, size, DEVI
 int cuMemHostAlloc(void **start, size_t size, unsigned flags) { return allocate(start, size, HOST); }
 int cuMemFree_v2(void *start) { NEEDS_CONTEXT; return find(start, 1) == DEVICE ? OK : INVALID_VALUE; }
 int cuMemFreeHost(void *start) { NEEDS_CONTEXT; return find(start, 1) == HOST ? OK : INVALID_VALUE; }
+int cuMemHostRegister_v2(void *start, size_t size, unsigned flags) { NEEDS_CONTEXT; return OK; }
+int cuMemHostUnregister(void *start) { NEEDS_CONTEXT; return OK; }
 int cuMemHostGetDevicePointer_v2(void **device, void *host, unsigned flags) { NEEDS_CONTEXT; GIVE(device, host); }
 int cuMemsetD8Async(void *to, unsigned char value, size_t size, void *stream) { NEEDS_CONTEXT; memset(to, value, size); return OK; }
 int cuMemcpyAsync(void *to, const void *from, size_t size, void *stream) { NEEDS_CONTEXT; memmove(to, from, size); return OK; }
