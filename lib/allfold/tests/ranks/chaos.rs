@@ -14,11 +14,11 @@ use std::{
 };
 
 use allfold::{
-    DataType,
+    Communicator, DataType,
     raw::{Kind, Operator},
 };
 
-use crate::harness::{Case, Placement, Program, Random, Rank, now, raise};
+use crate::harness::{Case, Job, Placement, Program, Random, Rank, now, raise};
 
 const TIMEOUT: &str = "4s";
 const HANG: Duration = Duration::from_secs(40);
@@ -82,7 +82,11 @@ fn altered(case: Case, random: &mut Random, size: usize) -> Case {
 fn play(rank: &Rank) {
     let mut random = Random(rank.argument.parse().unwrap());
     let scenario = Scenario::draw(&mut random);
-    let world = rank.join();
+    rank.meet("started");
+    let world = match rank.try_join(Communicator::builder()) {
+        Ok(world) => world,
+        Err(error) => return rank.report_error(&error),
+    };
     rank.meet("joined");
     for call in 0.. {
         let mut case = Case::draw(&mut random, rank.size, 21);
@@ -106,15 +110,31 @@ fn play(rank: &Rank) {
     }
 }
 
-/// Runs one job. Gives how long the last rank took to hear of the fault, or what went wrong.
-fn judge(
-    program: &Program,
-    seed: u64,
-    scenario: &Scenario,
-) -> Result<Duration, (&'static str, String)> {
+/// How long the last rank took to hear of the fault, or what went wrong.
+type Verdict = Result<Duration, (&'static str, String)>;
+
+/// Runs one job. There is no verdict if the machine was so busy that the job timed out before its
+/// fault began.
+fn judge(program: &Program, seed: u64, scenario: &Scenario) -> Option<Verdict> {
     let Scenario { placement, size, fault, culprit, .. } = *scenario;
     let timeout = if fault == Fault::Stop { TIMEOUT } else { "off" };
     let mut job = program.launch(placement, size, seed).env("ALLFOLD_TIMEOUT", timeout).start();
+    let began = job.until("the fault", |job| {
+        let failed = (0..size).find(|rank| job.folder.peek(&format!("error-{rank}")).is_some());
+        job.folder.peek(&format!("fault-{culprit}")).map(Ok).or(failed.map(Err))
+    });
+    match began.map_err(|rank| job.error(rank)) {
+        Ok(time) => Some(follow(job, scenario, Duration::from_micros(time.parse().unwrap()))),
+        Err(error) if error.kind == "Timeout" => {
+            println!("job {seed} timed out before its fault, and is run again");
+            None
+        }
+        Err(error) => Some(Err(("errors with no fault", format!("{error:?}")))),
+    }
+}
+
+fn follow(mut job: Job, scenario: &Scenario, began: Duration) -> Verdict {
+    let Scenario { size, fault, culprit, .. } = *scenario;
     let told: Vec<_> =
         (0..size).filter(|&rank| rank != culprit || fault == Fault::Mismatch).collect();
     let start = Instant::now();
@@ -137,7 +157,6 @@ fn judge(
             return Err(("culprits not named", format!("{error:?}")));
         }
     }
-    let began = Duration::from_micros(job.report("fault", culprit).parse().unwrap());
     Ok(errors.iter().map(|error| error.time.saturating_sub(began)).max().unwrap())
 }
 
@@ -151,7 +170,8 @@ fn no_hang_no_wrong_success_and_the_culprit_is_named() {
     let work = || {
         while let Some(seed) = Some(next.fetch_add(1, Relaxed)).filter(|&seed| seed < end) {
             let scenario = Scenario::draw(&mut Random(seed));
-            match judge(&program, seed, &scenario) {
+            let verdict = (0..5).find_map(|_| judge(&program, seed, &scenario));
+            match verdict.expect("the machine is too busy") {
                 Ok(delay) => delays.lock().unwrap().entry(scenario.fault).or_default().push(delay),
                 Err((fault, detail)) => {
                     eprintln!("job {seed}, {scenario:?}: {detail}");
@@ -161,7 +181,7 @@ fn no_hang_no_wrong_success_and_the_culprit_is_named() {
         }
     };
     // Most of a job's time is spent waiting for a timeout.
-    thread::scope(|scope| (0..6).for_each(|_| _ = scope.spawn(work)));
+    thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(work)));
     for (fault, mut delays) in delays.into_inner().unwrap() {
         delays.sort();
         let (jobs, median, worst) =
@@ -171,7 +191,7 @@ fn no_hang_no_wrong_success_and_the_culprit_is_named() {
         );
     }
     let faults = faults.into_inner().unwrap();
-    for name in ["hangs", "wrong successes", "culprits not named"] {
+    for name in ["hangs", "wrong successes", "culprits not named", "errors with no fault"] {
         println!("{name}: {}", faults.iter().filter(|&&fault| fault == name).count());
     }
     assert!(faults.is_empty());

@@ -37,6 +37,7 @@ fn a_late_rank_is_named_in_a_warning_and_the_call_still_succeeds() {
 #[test]
 fn a_stopped_or_late_rank_is_named_at_the_timeout() {
     let program = Program::new(|rank| {
+        rank.meet("started");
         let world = rank.join();
         world.barrier().unwrap();
         rank.meet("ready");
