@@ -44,7 +44,7 @@ impl Profile {
             scratch_bytes: 4 << 20,
             align_bytes: 64,
         },
-        mapped: LinkCost { latency: 300.0, per_message: 40.0, per_byte: 0.06 },
+        mapped: LinkCost { latency: 300.0, per_message: 70.0, per_byte: 0.12 },
         queued: LinkCost { latency: 8000.0, per_message: 2500.0, per_byte: 0.2 },
         local_per_byte: 0.02,
         multicasts: true,

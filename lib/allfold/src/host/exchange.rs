@@ -66,10 +66,14 @@ impl Exchange {
         let reduction = unsafe { reduction_of(call, self.sources.len() as u32) };
         self.sources[self.rank].data = call.input;
 
-        for &peer in &self.peers {
+        for (index, &peer) in self.peers.iter().enumerate() {
             let expected = Expected { peer, header, bytes: bytes..=bytes };
             if !arrives_at_once(port, peer)? && !arrives_soon(port, peer)? {
                 return Ok(1);
+            }
+            if index == 0 {
+                // Ranks keep step, so the first message says that most of the others have come too.
+                self.peers[1..].iter().for_each(|&peer| port.prefetch(peer));
             }
             let Some((start, _)) = expected.peek(port)? else { return Ok(1) };
             self.sources[peer as usize].data = start;

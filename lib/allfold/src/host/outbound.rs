@@ -13,9 +13,9 @@ use allfold_net::{Header, Outcome, Port};
 const STREAM_PAYLOAD_FROM: usize = 4 << 10;
 /// What a reader loses by finding a byte in memory and not in a shared cache, in nanoseconds.
 const READERS_LOSS: f32 = 0.08;
-/// Copies between trials, after one that agreed with the choice and one that did not.
-const CALM_INTERVAL: u32 = 128;
-const DOUBTFUL_INTERVAL: u32 = 4;
+/// Copies between trials. They double while trials agree with the choice.
+const SHORTEST_INTERVAL: u32 = 4;
+const LONGEST_INTERVAL: u32 = 128;
 /// This many trials in a row overturn the choice, so that one that was interrupted does not.
 const OVERTURN: u32 = 3;
 
@@ -23,6 +23,7 @@ const OVERTURN: u32 = 3;
 #[derive(Debug, Default)]
 pub(super) struct Outbound {
     streams: bool,
+    interval: u32,
     copies_until_trial: u32,
     /// Nanoseconds per byte of the trial's first half.
     ordinary: Option<f32>,
@@ -88,7 +89,9 @@ impl Outbound {
         };
         let streaming_won = nanoseconds_per_byte + READERS_LOSS < ordinary;
         self.dissent = if streaming_won == self.streams { 0 } else { self.dissent + 1 };
-        self.copies_until_trial = if self.dissent == 0 { CALM_INTERVAL } else { DOUBTFUL_INTERVAL };
+        let interval = if self.dissent == 0 { 2 * self.interval } else { 0 };
+        self.interval = interval.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
+        self.copies_until_trial = self.interval;
         if self.dissent == OVERTURN {
             (self.streams, self.dissent) = (streaming_won, 0);
         }
@@ -112,10 +115,10 @@ mod tests {
     #[test]
     fn the_choice_follows_the_costs_but_not_one_slow_copy() {
         let outbound = &mut Outbound::default();
-        assert!(streamed(outbound, 1000, 0.25, 0.05) > 970);
-        assert!(streamed(outbound, 1000, 0.04, 0.05) < 160);
+        assert!(streamed(outbound, 1000, 0.25, 0.05) > 960);
+        assert!(streamed(outbound, 1000, 0.04, 0.05) < 170);
         outbound.copies_until_trial = 0;
         streamed(outbound, 2, 100.0, 0.05);
-        assert!(streamed(outbound, 1000, 0.04, 0.05) < 10);
+        assert!(streamed(outbound, 1000, 0.04, 0.05) < 20);
     }
 }

@@ -148,6 +148,13 @@ impl Run {
                 },
                 local => self.address(local, extent, scratch, port)?,
             };
+            if sources.len() == 1 {
+                // Ranks keep step, so by now most of the other messages have come too.
+                step.sources[2..]
+                    .iter()
+                    .filter_map(|source| source.place.peer())
+                    .for_each(|peer| port.prefetch(peer));
+            }
             sources.push(Source { data, form: operand.form, level: operand.level });
         }
         locals.clear();

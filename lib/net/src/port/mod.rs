@@ -125,6 +125,15 @@ impl Port {
         }
     }
 
+    /// Hints that a message from `peer` has come and will be peeked at soon, so that the cache misses
+    /// on several overlap. A hint that is too early slows the sender.
+    #[inline]
+    pub fn prefetch(&self, peer: u32) {
+        if let Route::Mapped(link) = self.routes[peer as usize] {
+            self.mapped.prefetch(link as usize);
+        }
+    }
+
     /// Drops the message that [`peek`](Self::peek) gave. If this fails, what was read from it is void.
     #[inline(always)]
     pub fn release(&mut self, peer: u32) -> Outcome<()> {

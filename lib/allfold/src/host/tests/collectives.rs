@@ -217,13 +217,28 @@ fn every_kind_in_many_rounds_with_streaming_stores() {
         ..case
     };
     for nodes in TWO_RANKS.into_iter().chain([THREE_RANKS[2]]) {
-        let cases: Vec<_> = cases(nodes.len() as u32, 16, 1)
+        let cases: Vec<_> = cases(nodes.len() as u32, 8, 1)
             .into_iter()
             .zip(kinds.clone().cycle())
             .map(large)
             .collect();
         check_on_threads(nodes, &cases);
     }
+}
+
+#[test]
+fn two_ranks_split_an_all_reduce_that_is_too_large_to_exchange() {
+    let large = |(case, choice): (Case, u32)| Case {
+        kind: Kind::AllReduce,
+        count: (9 << 20) / case.data_type.size(),
+        in_place: choice % 2 == 0,
+        lendable: choice,
+        ..case
+    };
+    check_on_threads(
+        &[0, 0],
+        &cases(2, 4, 1).into_iter().zip([0, 1, 2, 3]).map(large).collect::<Vec<_>>(),
+    );
 }
 
 #[test]

@@ -210,6 +210,11 @@ impl Mapped {
         self.links[link].peek(&self.borrowed)
     }
 
+    #[inline]
+    pub(super) fn prefetch(&self, link: usize) {
+        prefetch::for_reading(self.links[link].channel.front_cell());
+    }
+
     /// False if the message was a loan that its sender took back, so that what was read is void.
     #[inline(always)]
     pub(super) fn release(&mut self, mesh: &Mesh, index: usize) -> bool {

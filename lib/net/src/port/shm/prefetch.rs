@@ -1,4 +1,4 @@
-//! Taking cache lines for writing ahead of time.
+//! Fetching cache lines ahead of time.
 //!
 //! A cell or block that is about to be reused is still in its last reader's cache. Getting it back
 //! takes as long as the message's own trip, unless that is done during the wait for an answer.
@@ -18,5 +18,19 @@ pub(super) fn for_writing(start: *const u8, bytes: usize) {
         unsafe {
             std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
         }
+    }
+}
+
+#[inline(always)]
+pub(super) fn for_reading(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing and never faults.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }
 }

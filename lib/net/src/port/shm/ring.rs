@@ -122,6 +122,12 @@ impl<'a> Channel<'a> {
         (&raw const self.outgoing.cells[(self.sent % CELLS) as usize]).cast()
     }
 
+    /// Where the next message will arrive, for prefetching.
+    #[inline]
+    pub(super) fn front_cell(&self) -> *const u8 {
+        (&raw const self.incoming.cells[(self.received % CELLS) as usize]).cast()
+    }
+
     /// Reads the oldest unconsumed cell, which stays as it is until [`consume`](Self::consume).
     #[inline]
     pub(super) fn front<R>(&mut self, read: impl FnOnce(*const Body) -> R) -> Option<R> {

@@ -8,14 +8,16 @@ use std::{
 
 use rustix::{
     io::{Errno, retry_on_intr},
-    net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, recv, sendmsg, shutdown},
+    net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, recv, send, sendmsg, shutdown},
 };
 
-use super::frame::{self, Decoder, Stream};
+use super::frame::{self, Decoder, ENVELOPE_BYTES, Stream};
 use crate::{Descriptor, port::Header};
 
 /// The most messages that wait for the socket. Plans count on four.
 const BACKLOG: usize = 4;
+/// Copying this much behind its envelope costs less than the kernel's handling of two parts.
+const JOIN_UP_TO: usize = 1 << 10;
 
 impl Stream for &Descriptor {
     fn read(&mut self, buffer: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
@@ -33,7 +35,11 @@ impl Stream for &Descriptor {
 /// Writes what the socket takes now, and says how much.
 fn write(socket: &Descriptor, parts: &[IoSlice]) -> io::Result<usize> {
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    match retry_on_intr(|| sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), flags)) {
+    let attempt = || match parts {
+        [whole] => send(socket, whole, flags),
+        _ => sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), flags),
+    };
+    match retry_on_intr(attempt) {
         Err(Errno::AGAIN) => Ok(0),
         result => Ok(result?),
     }
@@ -70,6 +76,13 @@ impl Link {
     pub(super) fn send(&mut self, header: &Header, payload: &[u8]) -> io::Result<()> {
         let envelope = frame::encode(header, payload.len());
         let written = match &self.socket {
+            Some(socket) if self.is_flushed() && payload.len() <= JOIN_UP_TO => {
+                let mut frame = [0; ENVELOPE_BYTES + JOIN_UP_TO];
+                let frame = &mut frame[..ENVELOPE_BYTES + payload.len()];
+                frame[..ENVELOPE_BYTES].copy_from_slice(&envelope);
+                frame[ENVELOPE_BYTES..].copy_from_slice(payload);
+                write(socket, &[IoSlice::new(frame)])?
+            }
             Some(socket) if self.is_flushed() => {
                 write(socket, &[IoSlice::new(&envelope), IoSlice::new(payload)])?
             }
