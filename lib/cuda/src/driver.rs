@@ -21,6 +21,8 @@ pub(crate) const OLDEST_DRIVER: i32 = 8000;
 
 /// The driver's result codes that mean something to us.
 pub(crate) mod code {
+    pub(crate) const DEINITIALIZED: u32 = 4;
+    pub(crate) const CONTEXT_IS_DESTROYED: u32 = 709;
     pub(crate) const STUB_LIBRARY: u32 = 34;
     pub(crate) const NO_DEVICE: u32 = 100;
     /// Also ours for a function that this driver is too old to have.

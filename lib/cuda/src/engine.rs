@@ -7,18 +7,20 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use allfold_net::{Mesh, Process};
+use allfold_net::{Cause, Mesh, Process};
 use allfold_plan::{Call, Fingerprint};
 
+use crate::driver::code;
 use crate::fabric::{Agreement, Fabric};
 use crate::geometry::Mode;
 use crate::kernels::Kernels;
 use crate::launch::{self, Launcher};
 use crate::layout::WAYS;
 use crate::lending::Lending;
+use crate::proxy::Proxy;
 use crate::status::StatusPage;
 use crate::stream::{OwnStream, Target};
-use crate::{Config, Gpu, Observation, Result, Stream};
+use crate::{Config, Error, Gpu, Observation, Result, Stream};
 
 /// How long dropping waits for the memory to be freed. Other kernels can delay that without bound.
 const DROP_PATIENCE: Duration = Duration::from_millis(500);
@@ -32,6 +34,7 @@ pub struct Engine {
 }
 
 struct Parts {
+    mesh: Mesh,
     gpu: Gpu,
     launcher: Mutex<Launcher>,
     lending: Option<Arc<Lending>>,
@@ -72,7 +75,14 @@ impl Engine {
             geometry.mode,
             geometry.blocks
         );
-        let parts = Parts { gpu, launcher: Mutex::new(launcher), lending, fabric, status };
+        let parts = Parts {
+            mesh: mesh.clone(),
+            gpu,
+            launcher: Mutex::new(launcher),
+            lending,
+            fabric,
+            status,
+        };
         Ok(Some(Self {
             parts: ManuallyDrop::new(parts),
             launched: AtomicBool::new(false),
@@ -180,11 +190,27 @@ impl Parts {
             Err(std::sync::TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(std::sync::TryLockError::WouldBlock) => return false,
         };
-        // A context that has failed runs nothing any more.
-        launcher.is_idle().map_or(true, |idle| {
-            idle && (self.status.is_stopped()
-                || self.fabric.proxy.as_ref().is_none_or(|proxy| proxy.is_idle()))
-        })
+        match launcher.is_idle() {
+            Ok(idle) => {
+                idle && (self.status.is_stopped()
+                    || self.fabric.proxy.as_ref().is_none_or(Proxy::is_idle))
+            }
+            // The program has reset the device or is exiting, which is no fault of the job's.
+            Err(Error::Driver {
+                code: code::DEINITIALIZED | code::CONTEXT_IS_DESTROYED, ..
+            }) => true,
+            // A context that has failed runs nothing any more, and what it left must not pass for results.
+            Err(error) => {
+                let rank = self.mesh.rank();
+                allfold_net::fail(
+                    &self.mesh,
+                    Cause::Local,
+                    rank,
+                    format!("{}: {error}", self.mesh.describe(rank)),
+                );
+                true
+            }
+        }
     }
 }
 

@@ -17,10 +17,8 @@ const MIB: u32 = 1 << 20;
 pub(crate) const PAGE: u32 = 64 * KIB;
 /// Cuts fall on whole cache lines.
 const ALIGN: u32 = 128;
-
-pub(crate) fn tune(name: &str, default: u32) -> u32 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
+/// Larger slots mean fewer waits, but on an H100 they no longer stay in the L2 cache.
+const CACHED_SLOT: u32 = 44 * KIB;
 
 /// How the ranks' kernels relate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +44,6 @@ pub(crate) struct Geometry {
     pub scratch_bytes: u32,
     /// 0 where the exchange kernel is not used.
     pub exchange_blocks: u32,
-    pub t_words: u32,
-    pub t_max: u32,
 }
 
 impl Geometry {
@@ -56,15 +52,8 @@ impl Geometry {
         let peers = (ranks - 1).max(1);
         // Waiting kernels leave half of the GPU to other work, other communicators' included.
         let (blocks, budget, transfer_budget, largest_slot) = match mode {
-            Mode::Concurrent => {
-                ((multiprocessors / 2).min(32), 34 * MIB, 12 * MIB, tune("T_SLOT", 64) * KIB)
-            }
-            Mode::TimeSliced => (
-                multiprocessors.min(tune("T_TSB", 256) / ranks),
-                tune("T_TSM", 52) * MIB,
-                6 * MIB,
-                256 * KIB,
-            ),
+            Mode::Concurrent => ((multiprocessors / 2).min(32), 34 * MIB, 12 * MIB, CACHED_SLOT),
+            Mode::TimeSliced => (multiprocessors.min(256 / ranks), 52 * MIB, 6 * MIB, 256 * KIB),
             Mode::Networked => ((multiprocessors / 2).min(8), 12 * MIB, 4 * MIB, 256 * KIB),
         };
         let blocks = (1 << blocks.max(1).ilog2()).min(max_blocks).max(1);
@@ -78,8 +67,6 @@ impl Geometry {
             ranks,
             blocks,
             channels,
-            t_words: tune("T_WORDS", 256),
-            t_max: tune("T_MAX", 1 << 30),
             slot_bytes: fit(budget / peers / (4 * channels), largest_slot),
             transfer_channels,
             transfer_slot_bytes: fit(transfer_budget / peers / (2 * transfer_channels), 256 * KIB),
@@ -97,11 +84,8 @@ impl Geometry {
         // A multiprocessor moves about 50 bytes a nanosecond.
         let per_byte = 0.02 / f64::from(self.blocks);
         // A turn on the GPU is worth an extra pass over about as much as the mailboxes hold.
-        let latency = if self.mode == Mode::TimeSliced {
-            per_byte * f64::from(8 * MIB)
-        } else {
-            f64::from(tune("T_LAT", 1200))
-        };
+        let latency =
+            if self.mode == Mode::TimeSliced { per_byte * f64::from(8 * MIB) } else { 1200.0 };
         Profile {
             limits: Limits {
                 message_bytes,

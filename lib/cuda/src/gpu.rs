@@ -179,10 +179,9 @@ fn architecture_of(driver: &Driver, device: CUdevice) -> i32 {
 #[inline]
 pub fn is_stream_ordered(address: *const u8) -> bool {
     let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE as u32;
+    let Some(driver) = Driver::get() else { return false };
     // SAFETY: the driver only looks the address up, and writes to a local.
-    Driver::get().is_some_and(|driver| {
-        unsafe { driver.pointer_attribute(&mut 0, attribute, address as u64) }.is_ok()
-    })
+    unsafe { driver.pointer_attribute(&mut 0, attribute, address as u64) }.is_ok()
 }
 
 /// The machine's driver and GPUs.

@@ -99,8 +99,7 @@ impl Kernels {
         let built_for = output(0, |sm| unsafe {
             gpu.driver.function_attribute(sm, built_for, kernels.functions[0])
         });
-        kernels.can_start_early =
-            built_for.is_ok_and(|sm| sm >= 90) && crate::geometry::tune("T_PDL", 1) == 1;
+        kernels.can_start_early = built_for.is_ok_and(|sm| sm >= 90);
         let kernels = Arc::new(kernels);
         loaded.push(Arc::downgrade(&kernels));
         Ok(kernels)

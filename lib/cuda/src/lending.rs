@@ -31,6 +31,8 @@ struct Notice {
     handle: Handle,
 }
 
+type Handler = fn(Arc<Lending>, u32, Notice);
+
 struct Buffer {
     id: u64,
     start: u64,
@@ -64,7 +66,7 @@ impl Lending {
             book: Mutex::default(),
             answered: Condvar::new(),
         });
-        let handlers: [(u8, fn(Arc<Self>, u32, Notice)); 3] =
+        let handlers: [(u8, Handler); 3] =
             [(MAP, Self::map), (MAPPED, Self::mapped), (UNMAP, Self::unmap)];
         for (topic, handle) in handlers {
             let lending = Arc::downgrade(&lending);

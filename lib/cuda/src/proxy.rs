@@ -141,10 +141,8 @@ impl Mirror {
                     tag: index,
                 };
                 // SAFETY: the kernel leaves a posted slot alone until the peer's credit arrives.
-                if self
-                    .port
-                    .send(&[peer], &header, unsafe { std::slice::from_raw_parts(slot, len) })?
-                {
+                let payload = unsafe { std::slice::from_raw_parts(slot, len) };
+                if self.port.send(&[peer], &header, payload)? {
                     (progress.sent, moved) = (progress.sent.wrapping_add(1), true);
                 }
             }

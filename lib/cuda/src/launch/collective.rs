@@ -12,6 +12,8 @@ use crate::stream::Target;
 
 /// A channel with less than this to move costs more in waits than it saves.
 const CHANNEL_BYTES: usize = 8 << 10;
+/// Lending from the shelf makes the kernel wait for its readers, which a smaller call does not earn back.
+const SHELF_BYTES: usize = 2 << 20;
 
 impl Launcher {
     /// # Safety
@@ -23,7 +25,7 @@ impl Launcher {
         // From what every rank knows, so not from the sizes of this rank's buffers.
         let (read, written) = call.kind.blocks(true, ranks);
         let bytes = read.max(written) as usize * call.block_bytes();
-        let workers = bytes.div_ceil(rig.t_chan).clamp(1, geometry.channels as usize);
+        let workers = bytes.div_ceil(CHANNEL_BYTES).clamp(1, geometry.channels as usize);
         let schedule = plan.schedule_across(call, workers);
         let channels = workers.min(schedule.rounds) as u32;
 
@@ -38,8 +40,9 @@ impl Launcher {
             _ => Default::default(),
         };
         let mut lent = [lend(0), lend(1), Default::default()];
-        // Lending makes the kernel wait for its readers, which only a large call earns back.
-        let shelves = buffers[2] != 0 && bytes >= rig.t_shelf && lent == <[[u64; 8]; 3]>::default();
+        let shelves = buffers[2] != 0
+            && bytes >= SHELF_BYTES
+            && lent.as_flattened().iter().all(|&address| address == 0);
         if shelves {
             lent[2] = self.shelf;
         }

@@ -16,8 +16,7 @@ impl Launcher {
     #[inline]
     pub(super) fn fits_an_exchange(&self, call: &Call) -> bool {
         let geometry = &self.rig.geometry;
-        let capacity = (8 * (geometry.exchange_blocks * geometry.exchange_words()) as usize)
-            .min(geometry.t_max as usize);
+        let capacity = 8 * (geometry.exchange_blocks * geometry.exchange_words()) as usize;
         capacity > 0 && call.block_bytes() <= capacity && !call.is_premultiplied()
     }
 
@@ -44,7 +43,7 @@ impl Launcher {
         context.flags |= if call.kind.reduces() && receives != 0 { FOLDS } else { 0 };
 
         let words = bytes.div_ceil(8);
-        let blocks = words.div_ceil(geometry.t_words).clamp(1, geometry.exchange_blocks);
+        let blocks = words.div_ceil(BLOCK_WORDS).clamp(1, geometry.exchange_blocks);
         let block_words = words.div_ceil(blocks).next_multiple_of(WARP);
         let arguments = Exchange {
             context,

@@ -59,8 +59,8 @@ pub(crate) unsafe fn launch_group(calls: &[(&Engine, Call, Stream)]) -> Result<(
     let mut parts = parts(calls);
     let link = |parts: &[Part], link| {
         let mut forking = parts.iter().filter(|part| part.forks);
-        // SAFETY: the caller's promise.
         forking.try_for_each(|part| {
+            // SAFETY: the caller's promise.
             part.engine.with_launcher(|launcher| unsafe { launcher.link(&part.streams, link) })
         })
     };

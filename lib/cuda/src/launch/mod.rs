@@ -24,15 +24,15 @@ use crate::memory::{DeviceMemory, Pinned};
 use crate::stream::{Event, OwnStream, Target};
 use crate::{Gpu, Result};
 
+/// Buffers this large would not stay in the cache for their next reader anyway.
+const STREAMING_BYTES: usize = 16 << 20;
+
 /// What every launch of a communicator is made with. It never changes.
 pub(crate) struct Rig {
     gpu: Gpu,
     kernels: Arc<Kernels>,
     geometry: Geometry,
     context: Context,
-    streaming_bytes: usize,
-    t_shelf: usize,
-    t_chan: usize,
     /// For set-up and for asking the device how far it is.
     service: OwnStream,
 }
@@ -41,7 +41,7 @@ impl Rig {
     /// The context of a launch on `target` whose buffers hold `bytes` in all.
     fn context(&self, target: Target, bytes: usize) -> Context {
         let counted = if target.capture.is_none() { COUNTED } else { 0 };
-        let streaming = if bytes >= self.streaming_bytes { STREAMING } else { 0 };
+        let streaming = if bytes >= STREAMING_BYTES { STREAMING } else { 0 };
         Context { flags: counted | streaming, ..self.context }
     }
 }
@@ -119,16 +119,7 @@ impl Launcher {
             shelf: fabric.shelf,
             lending: None,
             side: None,
-            rig: Rig {
-                gpu: gpu.clone(),
-                kernels,
-                geometry,
-                context,
-                service,
-                t_shelf: crate::geometry::tune("T_SHELF", 2048) as usize * 1024,
-                t_chan: crate::geometry::tune("T_CHAN", 8) as usize * 1024,
-                streaming_bytes: (crate::geometry::tune("T_STREAM", 16) as usize) << 20,
-            },
+            rig: Rig { gpu: gpu.clone(), kernels, geometry, context, service },
             _private: private,
         })
     }

@@ -152,3 +152,12 @@ pub(crate) fn death(rank: &mut Rank) -> Result<()> {
     rank.world = world.shrink(&[victim])?;
     rank.check(&[SMALL, LARGE])
 }
+
+/// A call on memory that does not exist ends the context, and must not pass for finished.
+pub(crate) fn kernel_fault(rank: &mut Rank) -> Result<()> {
+    let image = rank.image(&[SMALL]);
+    run(&rank.world, image.calls(1 << 12), on(&rank.arena.stream))?;
+    let error = rank.world.wait().err().context("it succeeded")?;
+    ensure!(error.to_string().contains("CUDA error"), "{error}");
+    Ok(())
+}

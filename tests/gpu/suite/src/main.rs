@@ -26,7 +26,7 @@ const SKIPPED: u8 = 77;
 
 type Check = fn(&mut Rank) -> Result<()>;
 
-/// In order: `death` ends a rank, so it comes last.
+/// In order: `death` ends a rank and `fault` the context, so they come last.
 const CHECKS: &[(&str, Check)] = &[
     ("slices", collectives::slices),
     ("short", collectives::one_of_each_kernel),
@@ -42,6 +42,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("abort", faults::abort),
     ("cycles", faults::cycles),
     ("death", faults::death),
+    ("fault", faults::kernel_fault),
 ];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
