@@ -30,8 +30,8 @@ pub(crate) unsafe fn list<'a, T>(name: &str, start: *const T, length: c_int) -> 
     match usize::try_from(length) {
         Err(_) => Err(invalid(format_args!("the length of {name} is {length}"))),
         Ok(0) => Ok(&[]),
-        // SAFETY: not NULL, so readable.
         Ok(length) => {
+            // SAFETY: not NULL, so readable.
             Ok(unsafe { NonNull::slice_from_raw_parts(present(name, start)?, length).as_ref() })
         }
     }

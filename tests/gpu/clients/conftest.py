@@ -21,8 +21,8 @@ def launched(request):
     """Runs every launch that a selected test needs."""
     if not has_gpu():
         pytest.skip("NO GPU: NO FRAMEWORK WAS TESTED ON ALLFOLD")
-    if not os.path.isfile(os.environ.get("ALLFOLD_TEST_LIBRARY", "")):
-        pytest.fail("set ALLFOLD_TEST_LIBRARY to the path of libnccl.so.2", pytrace=False)
+    if not os.path.isfile(os.environ.get("CLIENT_LIBRARY", "")):
+        pytest.fail("set CLIENT_LIBRARY to the path of libnccl.so.2", pytrace=False)
     selected = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
     launches = dict.fromkeys(params["launch"] for params in selected if "launch" in params)
     # Waiting kernels of all the jobs must fit on the one GPU together.

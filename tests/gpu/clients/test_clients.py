@@ -1,6 +1,6 @@
 """Unchanged frameworks on allfold, and allfold's Python package, with ranks that share GPU 0.
 
-    ALLFOLD_TEST_LIBRARY=PREFIX/lib/libnccl.so.2 pytest tests/gpu/clients
+    CLIENT_LIBRARY=PREFIX/lib/libnccl.so.2 pytest tests/gpu/clients
 
 The package `allfold` must be importable. Beside the library must be the name libnccl.so and the
 program `cudarc-client`, as in the folder that Cargo builds them in.
@@ -16,7 +16,7 @@ import ranks
 from ranks import Launch, each_check
 
 OWN, SHARED = Path(__file__).parent / "programs", ranks.HERE / "programs"
-LIBRARY = Path(os.environ.get("ALLFOLD_TEST_LIBRARY", "")).absolute()
+LIBRARY = Path(os.environ.get("CLIENT_LIBRARY", "")).absolute()
 
 COMMON = {"RANKS_SECONDS_PER_CHECK": "45", "NCCL_DEBUG": "VERSION", "NCCL_MAX_CTAS": "8"}
 PRELOAD = {**COMMON, "LD_PRELOAD": str(LIBRARY)}
@@ -31,7 +31,8 @@ LAUNCHES = [
     for program, arguments, environment, sizes in [
         (SHARED / "distributed.py", ["nccl", "cuda"], PRELOAD, [4, 2]),
         (SHARED / "distributed.py", ["allfold", "cuda"], COMMON, [4, 2]),
-        (OWN / "torch_lifecycle.py", [], PRELOAD, [4, 2]),
+        (OWN / "torch_lifecycle.py", ["blocking"], PRELOAD, [4, 2]),
+        (OWN / "torch_lifecycle.py", ["non-blocking"], PRELOAD, [4, 2]),
         (OWN / "jax_collectives.py", [], JAX, [4, 2]),
         (OWN / "cupy_collectives.py", [], PRELOAD, [4, 2]),
         (SHARED / "arrays.py", ["torch-cuda"], COMMON, [2]),

@@ -9,7 +9,7 @@ from rank import FOLDER, RANK, SIZE, check, run_checks
 
 @check
 def every_collective():
-    program = Path(os.environ["ALLFOLD_TEST_LIBRARY"]).with_name("cudarc-client")
+    program = Path(os.environ["CLIENT_LIBRARY"]).with_name("cudarc-client")
     command = [program, str(RANK), str(SIZE), FOLDER / "id"]
     assert subprocess.run(command, timeout=40, check=False).returncode == 0
 

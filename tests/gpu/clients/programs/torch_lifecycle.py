@@ -1,6 +1,7 @@
-"""How PyTorch's nccl backend makes and ends communicators: polling, splitting, and its watchdog."""
+"""How PyTorch's nccl backend makes and ends communicators, when blocking or non-blocking."""
 
 import os
+import sys
 import time
 from datetime import timedelta
 
@@ -40,7 +41,17 @@ def sums_ranks(group, members):
     assert total.tolist() == [sum(members)] * 1000
 
 
-def splits():
+@check
+def eager_init():
+    start("first", int(sys.argv[1] == "blocking"), device_id=GPU)
+    sums_ranks(None, EVERYONE)
+    assert dist.ProcessGroupNCCL.get_runtime_nccl_version() == (2, 27, 7)
+
+
+@check
+def split():
+    # Only a process's first default group can be split: for a later one, PyTorch 2.11 indexes an
+    # empty list of ranks and crashes before it calls the library.
     sums_ranks(dist.split_group(split_ranks=HALVES), HALVES[RANK % 2])
     # Ranks that are left out take part with no colour.
     group = dist.new_group(EVERYONE[1:])
@@ -50,35 +61,12 @@ def splits():
 
 
 @check
-def eager_init():
-    start("blocking", 1, device_id=GPU)
-    sums_ranks(None, EVERYONE)
-    assert dist.ProcessGroupNCCL.get_runtime_nccl_version() == (2, 27, 7)
-
-
-@check
-def split():
-    splits()
-
-
-@check
 def fully_sharded_data_parallel():
     network = FullyShardedDataParallel(transformer.model(GPU), device_id=GPU)
     curve = transformer.losses(network, GPU, RANK, SIZE)
     dist.all_reduce(curve, dist.ReduceOp.AVG)
     alone = transformer.losses(transformer.model(GPU), GPU)
     torch.testing.assert_close(curve, alone, rtol=1e-4, atol=0)
-
-
-@check
-def non_blocking_init():
-    start("polling", 0, device_id=GPU)
-    sums_ranks(None, EVERYONE)
-
-
-@check
-def non_blocking_split():
-    splits()
 
 
 @check
