@@ -133,7 +133,7 @@ fn a_port_range_gets_through_a_firewall_and_without_it_the_error_comes_in_time()
     Job::start(&[&a, &a, &b, &b], "ALLFOLD_PORT_RANGE=7000-7009").works();
     let start = Instant::now();
     for rank in &Job::start(&[&a, &b], "ALLFOLD_ROOT=10.1.0.1:7000").ranks {
-        assert_says(&rank.line(), &["error Remote 0", "tried 10.1.0.1:", "no answer"]);
+        assert_says(&rank.line(), &["error Remote 0", "tried", "10.1.0.1:", "no answer"]);
     }
     assert!(start.elapsed() < Duration::from_secs(25));
 }

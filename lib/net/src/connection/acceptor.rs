@@ -161,13 +161,16 @@ impl Acceptor {
                         return Err(error);
                     }
                 }
-                Err(error) => match Errno::from_io_error(&error) {
-                    Some(Errno::AGAIN | Errno::BADF | Errno::INVAL | Errno::NOTSOCK) => {
+                Err(error) => {
+                    let code = Errno::from_io_error(&error);
+                    // Any other error is that of a connection which broke while it was queued.
+                    if matches!(
+                        code,
+                        Some(Errno::AGAIN | Errno::BADF | Errno::INVAL | Errno::NOTSOCK)
+                    ) {
                         return Ok(());
                     }
-                    // That connection broke while it was queued.
-                    _ => {}
-                },
+                }
             }
         }
         poller.watch(self.listener(index), Token::Listener)
