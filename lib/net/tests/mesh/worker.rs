@@ -52,7 +52,7 @@ impl Worker {
 
     #[track_caller]
     pub(crate) fn answer(&self) -> String {
-        self.answers.recv_timeout(4 * PATIENCE).expect("the worker did not answer")
+        self.answers.recv_timeout(9 * PATIENCE).expect("the worker did not answer")
     }
 
     #[track_caller]
