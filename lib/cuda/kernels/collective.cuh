@@ -133,10 +133,12 @@ struct Channel {
     bool stopped = active && !prepare(charge, iteration - op.lag, entry, lent);
     if (team.member < operands) team.entries[team.member] = entry;
     if (team.any(stopped)) return false;
+    if (iteration + 1 == end_iteration()) admit_next_kernel();
     work(operands, team.any(entry.address % 16 != 0));
     team.publish(active && charge.is_message() && op.writes);
     stopped = lent && !op.writes && load32(charge.queue.link.inbox + MAILBOX_REVOKED) != 0;
-    if (stopped) await_stop(args.context);
+    // The lender may only have left, which fails this rank once the host sees it waited for.
+    for (Patience patience; stopped && !patience.is_stopped(args.context, op.index, LANE_COLLECTIVE, call);) {}
     if (team.any(stopped)) return false;
     if (active && charge.is_message()) {
       if (op.writes) charge.queue.post(call, lent, entry.bytes);

@@ -19,13 +19,18 @@ struct Exchanger {
   u32 flag;
   u32 buffer;  // Where this block's packets start in a mailbox.
 
-  // Compares calls with one peer; false if told to stop. Only the first block knows the call's number, so only it reports.
+  // Compares calls with one peer; false if told to stop. Only the first block can read the call's number
+  // before it changes, so only it compares that, and reports. The others learn it if they wait long.
   INLINE bool await_greeting(u32 peer, Fingerprint call) const {
     const Context& context = args.context;
     Patience patience;
     Fingerprint theirs;
-    while (!load_fingerprint(args.links[peer].inbox + buffer, flag, theirs))
-      if (block_index() ? patience.is_stopped(context) : patience.is_stopped(context, peer, LANE_COLLECTIVE, call)) return false;
+    Fingerprint published = call;
+    while (!load_fingerprint(args.links[peer].inbox + buffer, flag, theirs)) {
+      if (patience.polls % Patience::POLLS == Patience::POLLS - 1 && block_index()) published.z = load32(FIELD(State, context.state, exchanging));
+      if (patience.is_stopped(context, peer, LANE_COLLECTIVE, published)) return false;
+    }
+    admit_next_kernel();
     patience.end();
     if (!differ(call, theirs)) return true;
     if (block_index() == 0) report_mismatch(context, peer, call, theirs);
@@ -120,6 +125,8 @@ extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 1) allfold_exchan
   await_previous_kernel();
   const u32 exchanges = load32(counter), number = block_index() == 0 ? load32(calls) : 0;
   bool failed = has_failed(context);
+  if (block_threads() <= EXCHANGE_THREADS / 2 && grid_blocks() <= 2) admit_next_kernel();
+  if (block_index() == 0 && thread_index() == block_threads() - 1) store32(FIELD(State, context.state, exchanging), number);
   const Exchanger exchanger = {args, exchanges | 1u << 31, (2 * block_index() + exchanges % 2) * args.buffer_bytes};
   failed = any_in_block(!exchanger.run(numbered(args.fingerprint, number), failed));
   if (failed || exchanges % (1u << 30) >= (1u << 30) - 2) {

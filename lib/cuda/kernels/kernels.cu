@@ -18,9 +18,8 @@
 #include "transfer.cuh"
 
 // Holds its stream until a lane has finished the work that other streams were given earlier.
+// Its way out is theirs: once stopped they end, and two kernels of a lane must not run at once even then.
 extern "C" __global__ void allfold_gate(const Gate gate) {
-  Patience patience;
-  while (i32(load32(lane_total(gate.context, gate.lane)) - gate.total) < 0)
-    if (patience.is_stopped(gate.context)) return;
+  while (i32(load32(lane_total(gate.context, gate.lane)) - gate.total) < 0) {}
   fence_device();
 }

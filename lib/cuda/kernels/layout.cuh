@@ -56,9 +56,10 @@ struct State {
   u32 calls;
   u32 blocks_done;
   u32 arrivals;
+  u32 exchanging;
   u32 exchanges[32];
 };
-static_assert(sizeof(State) == 148, "State");
+static_assert(sizeof(State) == 152, "State");
 struct Status {
   u32 stop;
   u32 release;

@@ -46,23 +46,25 @@ INLINE void fence_release() {
 INLINE void fence_device() { asm volatile("membar.gl;" ::: "memory"); }
 
 // From sm_90 on, a kernel may be launched to start while the one before it ends. It must call this
-// before it touches memory, and then lets the next one start in turn.
+// before it touches memory.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start early. It takes room on the GPU that peers' kernels may need, so a large
+// kernel calls this only when they are known to be running.
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // A barrier for `threads` threads that tells each whether any of them said yes.
 INLINE bool any_at_barrier(u32 barrier, u32 threads, bool yes) {
   u32 any;
-  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; "
-#if __CUDA_ARCH__ >= 700
-               "barrier.red.or.pred q, %2, %3, p; "
-#else
-               "bar.red.or.pred q, %2, %3, p; "
-#endif
-               "selp.u32 %0, 1, 0, q; }"
+  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; bar.red.or.pred q, %2, %3, p; selp.u32 %0, 1, 0, q; }"
                : "=r"(any) : "r"(u32(yes)), "r"(barrier), "r"(threads) : "memory");
   return any != 0;
 }

@@ -69,7 +69,7 @@ struct Item {
   }
 
   INLINE bool is_stopped() {
-    return channel ? patience.is_stopped(args.context) : patience.is_stopped(args.context, peer, lane(), call());
+    return patience.is_stopped(args.context, peer, lane(), call());
   }
 
   // Writes the two entries of a copy, which is empty unless `ready`.

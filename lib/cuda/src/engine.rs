@@ -178,7 +178,13 @@ impl Engine {
 
     /// Undoes [`Self::register`], without waiting for any peer.
     pub fn deregister(&self, start: *mut u8) {
-        self.parts.lending.as_ref().inspect(|lending| lending.deregister(start as u64));
+        let Some(lending) = &self.parts.lending else { return };
+        lending.deregister(start as u64);
+        // Being found idle lets the peers unmap it. Otherwise a later wait or deregistration does.
+        if !self.is_idle() {
+            thread::sleep(IDLE_POLL);
+            self.is_idle();
+        }
     }
 }
 
@@ -191,9 +197,11 @@ impl Parts {
             Err(std::sync::TryLockError::WouldBlock) => return false,
         };
         match launcher.is_idle() {
-            Ok(idle) => {
-                idle && (self.status.is_stopped()
-                    || self.fabric.proxy.as_ref().is_none_or(Proxy::is_idle))
+            Ok(false) => false,
+            Ok(true) if self.status.is_stopped() => true,
+            Ok(true) => {
+                self.lending.as_ref().inspect(|lending| lending.unmap_retired());
+                self.fabric.proxy.as_ref().is_none_or(Proxy::is_idle)
             }
             // The program has reset the device or is exiting, which is no fault of the job's.
             Err(Error::Driver {

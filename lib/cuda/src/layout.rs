@@ -139,6 +139,8 @@ shared! {
         blocks_done: u32,
         /// Times that this rank has arrived at the board.
         arrivals: u32,
+        /// The number of the latest call that was an exchange.
+        exchanging: u32,
         /// Exchanges that each block has finished.
         exchanges: u32[EXCHANGE_BLOCKS],
     }

@@ -40,11 +40,15 @@ struct Buffer {
     /// Its start as each peer sees it, or 0.
     at_peers: [u64; WAYS as usize],
     unanswered: u32,
+    /// A graph may lend it at any later time.
+    captured: bool,
 }
 
 #[derive(Default)]
 struct Book {
     lent: Vec<Buffer>,
+    /// Buffers that are no longer lent, but that queued calls may still have peers read.
+    retired: Vec<u64>,
     next_id: u64,
     /// By owner and id; `None` while it is being mapped.
     borrowed: HashMap<(u32, u64), Option<Import>>,
@@ -109,8 +113,14 @@ impl Lending {
         let mut book = self.book();
         let id = book.next_id;
         book.next_id += 1;
-        let mut buffer =
-            Buffer { id, start, bytes, at_peers: [start; WAYS as usize], unanswered: 0 };
+        let mut buffer = Buffer {
+            id,
+            start,
+            bytes,
+            at_peers: [start; WAYS as usize],
+            unanswered: 0,
+            captured: false,
+        };
         for peer in self.other_processes() {
             buffer.at_peers[peer as usize] = 0;
             buffer.unanswered += 1;
@@ -131,21 +141,28 @@ impl Lending {
         let Some(index) = book.lent.iter().rposition(|buffer| buffer.start == start) else {
             return;
         };
-        let id = book.lent.remove(index).id;
-        drop(book);
-        self.other_processes()
-            .for_each(|peer| self.notify(peer, UNMAP, Notice { id, ..Notice::zeroed() }));
+        let buffer = book.lent.remove(index);
+        book.retired.extend((!buffer.captured).then_some(buffer.id));
+    }
+
+    /// Lets the peers unmap what has been deregistered. No call may be queued, and none may have failed.
+    pub(crate) fn unmap_retired(&self) {
+        let retired = std::mem::take(&mut self.book().retired);
+        for id in retired {
+            self.other_processes()
+                .for_each(|peer| self.notify(peer, UNMAP, Notice { id, ..Notice::zeroed() }));
+        }
     }
 
     /// Where each peer sees these bytes, or 0.
-    pub(crate) fn at_peers(&self, start: u64, bytes: u64) -> [u64; WAYS as usize] {
-        let holds = |buffer: &&Buffer| {
+    pub(crate) fn at_peers(&self, start: u64, bytes: u64, captured: bool) -> [u64; WAYS as usize] {
+        let mut book = self.book();
+        let holds = |buffer: &&mut Buffer| {
             buffer.start <= start && start + bytes <= buffer.start + buffer.bytes
         };
-        let shifted = |buffer: &Buffer| {
-            buffer.at_peers.map(|at| if at == 0 { 0 } else { at + (start - buffer.start) })
-        };
-        self.book().lent.iter().find(holds).map(shifted).unwrap_or_default()
+        let Some(buffer) = book.lent.iter_mut().find(holds) else { return Default::default() };
+        buffer.captured |= captured;
+        buffer.at_peers.map(|at| if at == 0 { 0 } else { at + (start - buffer.start) })
     }
 
     /// The driver may wait for running kernels, which the control thread must never do.

@@ -35,7 +35,7 @@ impl Launcher {
         let in_place = buffers[0] < buffers[1] + lengths[1] && buffers[1] < buffers[0] + lengths[0];
         let lend = |side: usize| match &self.lending {
             Some(lending) if side == 1 || !in_place || plan.lends_in_place => {
-                lending.at_peers(buffers[side], lengths[side])
+                lending.at_peers(buffers[side], lengths[side], target.capture.is_some())
             }
             _ => Default::default(),
         };

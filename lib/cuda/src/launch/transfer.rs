@@ -22,7 +22,7 @@ fn lane_of(call: &Call) -> u32 {
     lane_index(call.rank, if call.kind == Kind::Send { LANE_SEND } else { LANE_RECEIVE })
 }
 
-/// Cuts a group's transfers into launches that cannot deadlock, even if the ranks cut theirs elsewhere.
+/// Cuts a group's transfers into launches that cannot deadlock, provided that the peers group the same ones.
 ///
 /// Both ends give a transfer the same key: its turn on its route, then the distance from sender to
 /// receiver. Launches take whole keys in order, so the least unfinished key is running at both ends.

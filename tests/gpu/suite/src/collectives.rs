@@ -1,12 +1,15 @@
 //! Every call gives the host's bits.
 
+use std::thread;
+use std::time::Duration;
+
 use allfold::cudarc::driver::{CudaSlice, result};
 use allfold::raw::{self, Kind, Operator};
 use allfold::{DataType, ReduceOp};
 use anyhow::{Result, ensure};
 
 use crate::case::{self, Case};
-use crate::rank::{ARENA_BYTES, Rank};
+use crate::rank::{ARENA_BYTES, Rank, on, on_host, run};
 
 /// The safe interface, against arithmetic that needs no reference.
 pub(crate) fn slices(rank: &mut Rank) -> Result<()> {
@@ -94,7 +97,17 @@ pub(crate) fn registered(rank: &mut Rank) -> Result<()> {
         }
         rank.world.barrier()?;
         random_calls(rank)?;
+        // Deregistered while a call is queued, and before the last rank has made it.
+        let image = rank.image(&[Case::sum(1 << 20)]);
+        rank.arena.upload(&image.bytes)?;
+        let expected = on_host(&rank.world, &image)?;
+        if rank.world.rank() + 1 == rank.world.size() {
+            thread::sleep(Duration::from_millis(50));
+        }
+        run(&rank.world, image.calls(rank.arena.base), on(&rank.arena.stream))?;
         raw::deregister(&rank.world, start)?;
+        rank.world.wait()?;
+        rank.arena.expect(&expected)?;
         rank.world.barrier()?;
     }
     Ok(())

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use allfold::cudarc::driver::result::mem_get_info;
-use allfold::raw::Kind;
+use allfold::raw::{self, Kind, Operator};
 use allfold::{Communicator, DataType, Error, ErrorKind};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::case::Case;
 use crate::ordering::capture;
-use crate::rank::{Rank, on, run};
+use crate::rank::{ARENA_BYTES, Rank, on, run};
 
 const SMALL: Case = Case::sum(100);
 const LARGE: Case = Case::sum(2 << 20);
@@ -110,6 +110,52 @@ pub(crate) fn abort(rank: &mut Rank) -> Result<()> {
         rank.world.barrier()?;
     }
     rank.check(&[SMALL, LARGE])
+}
+
+/// Rank 0 lends its input and aborts before the others call. They must fail, not hang or succeed.
+/// Only ranks whose kernels run side by side lend.
+pub(crate) fn revoked_loan(rank: &mut Rank) -> Result<()> {
+    let world = rank.world.duplicate()?;
+    // SAFETY: the arena outlives the communicator.
+    unsafe { raw::register(&world, rank.arena.base as *mut u8, ARENA_BYTES) }?;
+    rank.world.barrier()?;
+    let image = rank.image(&[Case { kind: Kind::AllGather, ..Case::sum(400_000) }]);
+    let launch = || run(&world, image.calls(rank.arena.base), on(&rank.arena.stream));
+    if world.rank() == 0 {
+        launch()?;
+        thread::sleep(Duration::from_millis(100));
+        world.abort();
+        rank.arena.stream.synchronize()?;
+        raw::deregister(&world, rank.arena.base as *mut u8)?;
+    }
+    rank.world.barrier()?;
+    if world.rank() != 0 {
+        let error = launch().and_then(|()| world.wait()).err().context("it succeeded")?;
+        ensure!(error.kind() == ErrorKind::Remote && error.rank() == Some(0), "{error}");
+    }
+    Ok(rank.world.barrier()?)
+}
+
+/// An abort finds a long kernel waiting, and a short one behind a gate on another stream. Both must end.
+pub(crate) fn abort_behind_a_gate(rank: &mut Rank) -> Result<()> {
+    let world = rank.world.duplicate()?;
+    if world.rank() == 0 {
+        let short = Case { operator: Operator::PreMulSum, ..SMALL };
+        let images = [rank.image(&[Case::sum(16 << 20)]), rank.image(&[short])];
+        for (image, stream) in images.iter().zip([&rank.arena.stream, &rank.arena.other_stream]) {
+            run(&world, image.calls(rank.arena.base), on(stream))?;
+        }
+        thread::sleep(Duration::from_millis(50));
+        world.abort();
+        let start = Instant::now();
+        while !raw::is_idle(&world) {
+            ensure!(
+                start.elapsed() < Duration::from_secs(1),
+                "a kernel was not counted as finished"
+            );
+        }
+    }
+    Ok(rank.world.barrier()?)
 }
 
 /// Creating and ending communicators leaves the GPU's free memory as it was. Nothing else may use the GPU.

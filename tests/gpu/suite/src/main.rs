@@ -40,6 +40,8 @@ const CHECKS: &[(&str, Check)] = &[
     ("huge", collectives::past_four_gibibytes),
     ("disagreement", faults::disagreement),
     ("abort", faults::abort),
+    ("abort", faults::abort_behind_a_gate),
+    ("loan", faults::revoked_loan),
     ("cycles", faults::cycles),
     ("death", faults::death),
     ("fault", faults::kernel_fault),
