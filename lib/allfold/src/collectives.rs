@@ -51,7 +51,8 @@ calls! {
     /// world.all_reduce(&[1, world.rank() as i32], &mut total, allfold::ReduceOp::Sum)?;
     /// assert_eq!(total, [2, 1]); // With two ranks.
     /// # Ok::<(), allfold::Error>(())
-    /// # })).collect::<Vec<_>>().into_iter().try_for_each(|rank| rank.join().unwrap())
+    /// # })).collect::<Vec<_>>().into_iter().try_for_each(|rank| rank.join().unwrap())?;
+    /// # Ok::<(), allfold::Error>(())
     /// ```
     fn all_reduce(
         input: &'a (impl Buffer<T> + ?Sized),

@@ -111,7 +111,8 @@ impl Communicator {
     /// let row = world.split(Some(world.rank() as u32 / 2), 0)?.expect("it has a colour");
     /// assert_eq!((row.rank(), row.size()), (world.rank() % 2, 2)); // With four ranks.
     /// # Ok::<(), allfold::Error>(())
-    /// # })).collect::<Vec<_>>().into_iter().try_for_each(|rank| rank.join().unwrap())
+    /// # })).collect::<Vec<_>>().into_iter().try_for_each(|rank| rank.join().unwrap())?;
+    /// # Ok::<(), allfold::Error>(())
     /// ```
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
         Pending::split(self, color, key, None)?.wait(&mut || false)
