@@ -163,11 +163,13 @@ fn greet(mesh: &Mesh, lane: Lane, pool: &Arc<Pool>, peers: &[(u32, Route)], shar
             }
             let Greeting { socket, handshake, setup, .. } = &mut greetings[index];
             let Some(verdict) = handshake.advance(socket, setup).transpose() else { continue };
+            // A channel that is not wanted goes first, so that its memory is free for what follows.
             let Greeting { peer, socket, setup, .. } = greetings.swap_remove(index);
+            let channel = setup.into_channel().filter(|_| matches!(verdict, Ok(Ok(()))));
             let greeted = match verdict {
                 Ok(Ok(())) => {
                     tracing::debug!(rank = mesh.rank(), peer, ?lane, "linked by RDMA");
-                    Greeted::Agreed(setup.into_channel())
+                    Greeted::Agreed(channel.expect("both ends have probed"))
                 }
                 Ok(Err(refusal)) => {
                     Greeted::Refused(report(mesh, peer, refusal, &mut warned), socket.0)

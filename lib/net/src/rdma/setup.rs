@@ -26,8 +26,8 @@ impl Setup {
         Self { pool: Arc::clone(pool), route, channel: None, probe_started: None }
     }
 
-    pub(super) fn into_channel(self) -> Box<Channel> {
-        self.channel.expect("the handshake prepares first")
+    pub(super) fn into_channel(self) -> Option<Box<Channel>> {
+        self.channel
     }
 
     fn channel(&mut self) -> &mut Channel {
