@@ -87,7 +87,7 @@ fn port_attributes_are_a_prefix_of_theirs() {
 fn completions_agree() {
     // SAFETY: both structs are integers only, and `transmute` checks that their sizes are equal.
     let read: theirs::ibv_wc = unsafe {
-        mem::transmute(ours::ibv_wc {
+        mem::transmute::<ours::ibv_wc, _>(ours::ibv_wc {
             wr_id: 1,
             status: 2,
             opcode: 3,
@@ -112,7 +112,8 @@ fn completions_agree() {
 fn constants_agree() {
     macro_rules! same_values {
         ($value:expr, $($kind:ident: $($name:ident)*;)*) => {$($(
-            assert_eq!(ours::$name, $value(theirs::$kind::$name), stringify!($name));
+            let value = $value;
+            assert_eq!(ours::$name, value(theirs::$kind::$name), stringify!($name));
         )*)*};
     }
     same_values! { std::convert::identity,
