@@ -20,6 +20,9 @@ use std::{
 /// How many forks lie between the first process and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
+/// How many times this process has forked. The gate below orders its changes.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
 /// One bit for each descriptor of ours. Pages that are never touched cost nothing.
 static OPEN: [AtomicU64; 1 << 18] = [const { AtomicU64::new(0) }; 1 << 18];
 static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
@@ -41,6 +44,7 @@ extern "C" fn before_fork() {
 }
 
 extern "C" fn in_parent() {
+    FORKS.fetch_add(1, Relaxed);
     FORKING.fetch_sub(1, SeqCst);
 }
 
@@ -92,6 +96,11 @@ pub(crate) fn between_forks<T>(change: impl FnOnce() -> T) -> T {
             std::thread::sleep(Duration::from_micros(100));
         }
     }
+}
+
+/// A count that changes with every fork. To be called inside [`between_forks`].
+pub(crate) fn forks() -> u64 {
+    FORKS.load(Relaxed)
 }
 
 /// The identity of a process, as far as is needed to tell it from its forked children.

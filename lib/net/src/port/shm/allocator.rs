@@ -66,16 +66,18 @@ pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
     Ok(start)
 }
 
-/// Frees what [`allocate`] returned, at once and in every process. Does nothing and returns false
-/// for any other pointer, which in a forked child is every pointer of its parent.
+/// Frees what [`allocate`] returned, at once and in every peer; a forked child keeps its view.
+/// Does nothing and returns false for any other pointer, which in a forked child is every pointer
+/// of its parent.
 ///
 /// # Safety
 /// Nothing uses the memory any more.
 pub unsafe fn free(start: *mut u8) -> bool {
     let Some(allocation) = allocations().remove(&start.addr()) else { return false };
     VERSION.fetch_add(1, Ordering::Relaxed);
-    inheritance::withdraw(&allocation.memory);
-    if let Some(file) = allocation.memory.descriptor() {
+    // A hole would zero a child's view too, so the pages then go with the last mapping.
+    let inherited = inheritance::withdraw(&allocation.memory);
+    if !inherited && let Some(file) = allocation.memory.descriptor() {
         // The pages go now, however late the peers unmap. If this fails they go with the last mapping.
         let length = allocation.memory.len().next_multiple_of(rustix::param::page_size()) as u64;
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
