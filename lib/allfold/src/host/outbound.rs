@@ -57,19 +57,36 @@ impl Outbound {
             // SAFETY: the caller's promise.
             return unsafe { port.lend(peers, header, payload) };
         }
+        self.send_copy(port, peers, header, payload, None)
+    }
+
+    /// Sends a copy of `payload`. If that is a loan from `lender`, no peer sees a byte of the copy
+    /// before it is known to have been made while the loan held.
+    #[inline(always)]
+    pub(super) fn send_copy(
+        &mut self,
+        port: &mut Port,
+        peers: &[u32],
+        header: &Header,
+        payload: &[u8],
+        lender: Option<u32>,
+    ) -> Outcome<bool> {
+        // A copy for sockets alone is read again by this core, and says nothing of the others.
+        let shared = lender.is_none() || peers.iter().any(|&peer| port.is_mapped(peer));
         let Some(reservation) = port.reserve(peers, payload.len())? else { return Ok(false) };
         // SAFETY: the reservation is as long as the payload, and is filled before it is committed.
         unsafe {
             let fill =
                 |streaming| copy(payload.as_ptr(), reservation.as_ptr(), payload.len(), streaming);
-            match self.next_trial() {
-                None => fill(self.streams),
+            match shared.then(|| self.next_trial()).flatten() {
+                None => fill(shared && self.streams),
                 Some(streaming) => {
                     let start = Instant::now();
                     fill(streaming);
                     self.record(start.elapsed().as_nanos() as f32 / payload.len() as f32);
                 }
             }
+            lender.map_or(Ok(()), |lender| port.confirm(lender))?;
             port.commit(peers, header, reservation).map(|()| true)
         }
     }

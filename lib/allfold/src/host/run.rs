@@ -2,6 +2,7 @@
 //!
 //! A step is taken whole or not at all: it first gathers its messages and finds room for what it
 //! sends, and only then touches a buffer. So a run can stop between any two steps and resume later.
+//! What it makes from a peer's loan is sent on only once the loan is known to have held.
 
 use std::slice;
 
@@ -199,14 +200,12 @@ impl Run {
                 Place::Input(_) => self.lends_input,
                 place => matches!(place, Place::Output(_)),
             };
+            let (outbound, payload) = (&mut workspace.outbound, payload(source, bytes));
             let sent = peers.is_empty()
-                || workspace.outbound.send(
-                    port,
-                    peers,
-                    header,
-                    payload(source, bytes),
-                    lendable,
-                )?;
+                || match step.sources[0].place.peer().filter(|&peer| port.is_loan(peer)) {
+                    None => outbound.send(port, peers, header, payload, lendable)?,
+                    lender => outbound.send_copy(port, peers, header, payload, lender)?,
+                };
             if sent && bytes > 0 {
                 for (&local, &place) in workspace.locals.iter().zip(&step.destinations) {
                     copy(source, local, bytes, self.streams && place != Place::Scratch);
@@ -235,6 +234,10 @@ impl Run {
                 };
             }
         };
+        let confirm = |port: &Port| {
+            let mut senders = step.sources.iter().filter_map(|source| source.place.peer());
+            senders.try_for_each(|peer| port.confirm(peer))
+        };
         if peers.is_empty() {
             fold(locals, self.streams && into_output);
             return Ok(true);
@@ -244,6 +247,7 @@ impl Run {
                 return Ok(false);
             }
             fold(locals, false);
+            confirm(port)?;
             // SAFETY: the output is written once, and the run ends only when its loans are back.
             let sent = unsafe { port.lend(peers, header, payload(locals[0], bytes)) }?;
             assert!(sent, "a link took back the room that it had offered");
@@ -254,6 +258,7 @@ impl Run {
         let streams_payload = outbound.streams(bytes);
         locals.insert(if streams_payload { 0 } else { locals.len() }, reservation.as_ptr());
         fold(locals, streams_payload || self.streams && into_output);
+        confirm(port)?;
         // SAFETY: the fold has filled the reservation, which is the latest.
         unsafe { port.commit(peers, header, reservation) }.map(|()| true)
     }

@@ -144,8 +144,9 @@ impl Control {
         let setup = &self.setup;
         if lane != CONTROL {
             setup.poller.forget(&socket);
-            self.lanes.insert((peer, lane), Some(socket));
-            setup.board.post_connection(peer, lane, true);
+            // After an abort it is closed here, for the reason given at `close_untaken_lanes`.
+            self.lanes.insert((peer, lane), (!self.aborted).then_some(socket));
+            setup.board.post_connection(peer, lane, !self.aborted);
             self.eventful = true;
             return;
         }
@@ -157,6 +158,15 @@ impl Control {
                 self.links.insert(peer, Neighbour { link, greeted: false });
             }
             Err(error) => self.fail_locally(&error),
+        }
+    }
+
+    /// A peer reads a connection to its end before it believes that nothing more will come, so one
+    /// that stayed open here with no port behind it would keep that peer waiting.
+    pub(super) fn close_untaken_lanes(&mut self) {
+        for (&(peer, lane), socket) in &mut self.lanes {
+            *socket = None;
+            self.setup.board.post_connection(peer, lane, false);
         }
     }
 

@@ -80,8 +80,10 @@ pub(crate) struct Control {
     /// What is to be sent to peers that are still being dialled.
     unsent: HashMap<u32, Vec<Parcel>>,
     dials: HashMap<(u32, u8), Dial>,
-    /// Every lane connection that was made; `None` once it has been taken.
+    /// Every lane connection that was made; `None` once it has been taken or closed.
     lanes: HashMap<(u32, u8), Option<Descriptor>>,
+    /// Whether this rank has aborted, so that no port will take a lane connection any more.
+    aborted: bool,
     /// The first failure that all ranks are to hear of.
     failure: Option<Parcel>,
     departures: BTreeMap<u32, Departure>,
@@ -107,6 +109,7 @@ impl Control {
             unsent: HashMap::new(),
             dials: HashMap::new(),
             lanes: HashMap::new(),
+            aborted: false,
             failure: None,
             departures: BTreeMap::new(),
             suspicions: Vec::new(),

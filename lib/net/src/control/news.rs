@@ -164,6 +164,8 @@ impl Control {
                 "aborted the communicator",
             ));
             self.announce(false, farewell);
+            self.aborted = true;
+            self.close_untaken_lanes();
         }
     }
 

@@ -74,3 +74,24 @@ fn what_an_acceptor_sent_before_leaving_is_there_when_the_news_comes() {
         assert_eq!(eventually(|| read(&socket, &mut [0]).ok()), 1);
     }
 }
+
+#[test]
+fn an_abort_closes_untaken_connections_whether_made_before_or_after() {
+    let config = Config { interfaces: "=lo".parse().unwrap(), ..Config::default() };
+    let id = UniqueId::new(&config).unwrap();
+    let join = |rank| Mesh::join(&id, rank, 2, &config, &Cancel::new()).unwrap();
+    let (aborter, dialler) = thread::scope(|scope| {
+        let other = scope.spawn(|| join(1));
+        (join(0), other.join().unwrap())
+    });
+    let connect = |lane| {
+        dialler.dial(0, lane);
+        eventually(|| dialler.take_connection(0, lane))
+    };
+    let before = connect(0);
+    aborter.abort();
+    for (lane, socket) in [(0, before), (1, connect(1))] {
+        assert_eq!(eventually(|| read(&socket, &mut [0]).ok()), 0);
+        assert!(!aborter.0.board.connection_waits(1, lane));
+    }
+}

@@ -134,16 +134,31 @@ impl Port {
         }
     }
 
+    /// Whether the message that [`peek`](Self::peek) gave lies in the peer's own buffer. Such bytes
+    /// may change, so they must be copied and [confirmed](Self::confirm) before they are sent on.
+    #[inline(always)]
+    pub fn is_loan(&self, peer: u32) -> bool {
+        matches!(self.routes[peer as usize], Route::Mapped(link) if self.mapped.reads_loan(link as usize))
+    }
+
+    /// Fails if what has been read so far of the message that [`peek`](Self::peek) gave is void.
+    /// Call it between making a payload from that message and sending the payload.
+    #[inline(always)]
+    pub fn confirm(&self, peer: u32) -> Outcome<()> {
+        match self.routes[peer as usize] {
+            Route::Mapped(link) if self.mapped.is_void(link as usize) => {
+                Err(verdict::revoked(&self.mesh, peer))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Drops the message that [`peek`](Self::peek) gave. If this fails, what was read from it is void.
     #[inline(always)]
     pub fn release(&mut self, peer: u32) -> Outcome<()> {
         match self.routes[peer as usize] {
             Route::Mapped(link) if self.mapped.release(&self.mesh, link as usize) => Ok(()),
-            Route::Mapped(_) => Err(verdict::lost(
-                &self.mesh,
-                peer,
-                "it gave up a call whose buffer was being read",
-            )),
+            Route::Mapped(_) => Err(verdict::revoked(&self.mesh, peer)),
             _ => self.on_queued(peer, |links| links.release(peer)),
         }
     }

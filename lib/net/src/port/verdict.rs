@@ -53,6 +53,11 @@ pub(super) fn lost(mesh: &Mesh, peer: u32, reason: &str) -> Box<Failure> {
 }
 
 #[cold]
+pub(super) fn revoked(mesh: &Mesh, peer: u32) -> Box<Failure> {
+    lost(mesh, peer, "it gave up a call whose buffer was being read")
+}
+
+#[cold]
 pub(super) fn broken(mesh: &Mesh, broken: Broken) -> Box<Failure> {
     match broken {
         Broken::Link { peer, reason } => lost(mesh, peer, &reason),

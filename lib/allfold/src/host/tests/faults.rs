@@ -115,6 +115,29 @@ fn an_abort_ends_another_threads_wait() {
 }
 
 #[test]
+fn a_rank_that_aborts_and_stays_is_named_over_a_connection_that_it_never_used() {
+    for dialled_before in [true, false] {
+        let ranks = join(&[0, 1]);
+        let byte = Buffer::new(&[0], false);
+        let send = || ranks[1].run(&on_bytes(Kind::Send, &byte, 0));
+        if dialled_before {
+            send().unwrap();
+        }
+        ranks[0].mesh.abort();
+        ranks[0].executor.close();
+        let receive = || {
+            // SAFETY: the buffer outlives every use of the executor.
+            let ticket = unsafe { ranks[1].executor.start(&on_bytes(Kind::Receive, &byte, 0)) }?;
+            eventually(|| ranks[1].executor.test(ticket).map(|done| done.then_some(())).transpose())
+        };
+        // The send dials, and may already be the call that fails.
+        let sent = if dialled_before { Ok(()) } else { send() };
+        let failure = sent.and_then(|()| receive()).unwrap_err();
+        assert_eq!((failure.cause, failure.culprit), (Cause::Left, 0), "{failure}");
+    }
+}
+
+#[test]
 fn a_loan_that_was_taken_back_is_never_received_as_good() {
     let ranks = join(&[0, 0]);
     let (from, to) = (Buffer::new(&[1; 50_000], true), Buffer::new(&[0; 50_000], false));

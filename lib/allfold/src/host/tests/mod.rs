@@ -2,6 +2,7 @@
 
 mod collectives;
 mod faults;
+mod loans;
 mod proxy;
 mod resources;
 mod transfers;
@@ -47,14 +48,19 @@ impl Rank {
 
     /// Returns once this rank's executor, driven by another thread, has begun a long wait.
     fn until_stuck(&self) -> super::Wait {
-        let start = Instant::now();
-        loop {
-            if let Some(&wait) = self.executor.waits().first() {
-                return wait;
-            }
-            assert!(start.elapsed() < PATIENCE, "no operation got stuck");
-            thread::sleep(Duration::from_millis(1));
+        eventually(|| self.executor.waits().first().copied())
+    }
+}
+
+#[track_caller]
+fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = attempt() {
+            return value;
         }
+        assert!(start.elapsed() < PATIENCE, "it never happened");
+        thread::sleep(Duration::from_millis(1));
     }
 }
 
@@ -63,6 +69,13 @@ fn finish(operations: &[(&Executor, Ticket)]) {
 }
 
 fn join(nodes: &[u32]) -> Vec<Rank> {
+    join_with(nodes, |mesh| {
+        let executor = Executor::open(&mesh).unwrap();
+        Rank { rank: mesh.rank(), ranks: mesh.size(), executor, mesh }
+    })
+}
+
+fn join_with<T: Send>(nodes: &[u32], open: impl Fn(Mesh) -> T + Sync) -> Vec<T> {
     let mut config = Config::default();
     config.interfaces = "=lo".parse().unwrap();
     config.transports.rdma = false;
@@ -70,12 +83,9 @@ fn join(nodes: &[u32]) -> Vec<Rank> {
     let (id, ranks) = (UniqueId::new(&config).unwrap(), nodes.len() as u32);
     thread::scope(|scope| {
         let threads = (0..).zip(nodes).map(|(rank, node)| {
-            let (id, mut config) = (&id, config.clone());
+            let (id, open, mut config) = (&id, &open, config.clone());
             config.host_id = Some(format!("node{node}"));
-            scope.spawn(move || {
-                let mesh = Mesh::join(id, rank, ranks, &config, &Cancel::new()).unwrap();
-                Rank { rank, ranks, executor: Executor::open(&mesh).unwrap(), mesh }
-            })
+            scope.spawn(move || open(Mesh::join(id, rank, ranks, &config, &Cancel::new()).unwrap()))
         });
         threads.collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
     })

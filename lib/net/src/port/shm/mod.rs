@@ -215,13 +215,25 @@ impl Mapped {
         prefetch::for_reading(self.links[link].channel.front_cell());
     }
 
-    /// False if the message was a loan that its sender took back, so that what was read is void.
+    #[inline(always)]
+    pub(super) fn reads_loan(&self, link: usize) -> bool {
+        self.links[link].reads_loan
+    }
+
+    /// Whether the message is a loan that its sender took back, so that what was read is void.
+    #[inline(always)]
+    pub(super) fn is_void(&self, link: usize) -> bool {
+        self.reads_loan(link) && self.links[link].channel.is_revoked()
+    }
+
+    /// False if the message [is void](Self::is_void).
     #[inline(always)]
     pub(super) fn release(&mut self, mesh: &Mesh, index: usize) -> bool {
-        let link = &mut self.links[index];
-        if std::mem::take(&mut link.reads_loan) && link.channel.is_revoked() {
+        if self.is_void(index) {
             return false;
         }
+        let link = &mut self.links[index];
+        link.reads_loan = false;
         link.channel.consume();
         self.owe_wake(mesh, index);
         true
