@@ -61,9 +61,12 @@ fn calls_that_need_not_sleep_allocate_nothing() {
             });
         };
         calls();
-        let before = ALLOCATIONS.get();
-        (0..50).for_each(|_| calls());
-        assert_eq!(ALLOCATIONS.get(), before);
+        // A port copies the allocator's table anew whenever another test changes it.
+        eventually(|| {
+            let before = ALLOCATIONS.get();
+            (0..50).for_each(|_| calls());
+            (ALLOCATIONS.get() == before).then_some(())
+        });
     }
 }
 
