@@ -126,7 +126,7 @@ fn judge(program: &Program, seed: u64, scenario: &Scenario) -> Option<Verdict> {
     match began.map_err(|rank| job.error(rank)) {
         Ok(time) => Some(follow(job, scenario, Duration::from_micros(time.parse().unwrap()))),
         Err(error) if error.kind == "Timeout" => {
-            println!("job {seed} timed out before its fault, and is run again");
+            println!("job {seed} timed out before its fault, and is run again: {}", error.message);
             None
         }
         Err(error) => Some(Err(("errors with no fault", format!("{error:?}")))),

@@ -72,9 +72,7 @@ fn the_log_says_what_the_settings_ask_for() {
     let log = |hosts: &'static str, name, value| {
         let mut job = program.launch(Placement::Hosts(hosts), 3, "").env(name, value).start();
         job.finish();
-        let lines =
-            job.log(0).lines().filter(|it| it.contains(" allfold ")).map(String::from).collect();
-        lines
+        job.log(0).lines().filter(|it| it.contains(" allfold ")).map(String::from).collect()
     };
     let only = |lines: Vec<String>, part: &str| {
         assert!(lines.len() == 1 && lines[0].contains(part), "{lines:?}")
