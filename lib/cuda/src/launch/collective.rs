@@ -29,8 +29,8 @@ impl Launcher {
         let schedule = plan.schedule_across(call, workers);
         let channels = workers.min(schedule.rounds) as u32;
 
-        let buffers =
-            [call.input as u64, call.output as u64, self.shelf[rank as usize], self.scratch];
+        let shelf = self.shelf.get(rank as usize).copied().unwrap_or(0);
+        let buffers = [call.input as u64, call.output as u64, shelf, self.scratch];
         let lengths = <[usize; 2]>::from(call.buffer_bytes(rank, ranks)).map(|bytes| bytes as u64);
         let in_place = buffers[0] < buffers[1] + lengths[1] && buffers[1] < buffers[0] + lengths[0];
         let lend = |side: usize| match &self.lending {
@@ -40,7 +40,7 @@ impl Launcher {
             _ => Default::default(),
         };
         let mut lent = [lend(0), lend(1), Default::default()];
-        let shelves = buffers[2] != 0
+        let shelves = shelf != 0
             && bytes >= SHELF_BYTES
             && lent.as_flattened().iter().all(|&address| address == 0);
         if shelves {

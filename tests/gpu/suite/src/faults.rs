@@ -16,18 +16,29 @@ use crate::rank::{ARENA_BYTES, Rank, on, run};
 const SMALL: Case = Case::sum(100);
 const LARGE: Case = Case::sum(2 << 20);
 
+#[derive(Clone, Copy, PartialEq)]
+enum How {
+    Direct,
+    Replayed,
+    ReplayedByAll,
+}
+
 /// Queues `case` on `world`, directly or as a graph, does `meanwhile`, and returns how it ended.
 fn attempt(
     rank: &mut Rank,
     world: &Communicator,
     case: Case,
-    replayed: bool,
+    how: How,
     meanwhile: impl FnOnce(),
 ) -> Result<(Error, Duration)> {
     let image = rank.image(&[case]);
     rank.arena.upload(&image.bytes)?;
     let launch = || run(world, image.calls(rank.arena.base), on(&rank.arena.stream));
-    let graph = replayed.then(|| capture(&rank.arena.stream, launch)).transpose()?;
+    let graph = (how != How::Direct).then(|| capture(&rank.arena.stream, launch)).transpose()?;
+    if how == How::ReplayedByAll {
+        // The fault must not reach a rank that is still capturing.
+        rank.world.barrier()?;
+    }
     let start = Instant::now();
     let launched = match &graph {
         Some(graph) => Ok(graph.launch()?),
@@ -56,8 +67,13 @@ pub(crate) fn disagreement(rank: &mut Rank) -> Result<()> {
     ];
     for (index, (usual, odd)) in pairs.into_iter().enumerate() {
         let world = rank.world.duplicate()?;
-        let (error, took) =
-            attempt(rank, &world, if is_last { odd } else { usual }, index % 2 == 1, || {})?;
+        let (error, took) = attempt(
+            rank,
+            &world,
+            if is_last { odd } else { usual },
+            [How::Direct, How::ReplayedByAll][index % 2],
+            || {},
+        )?;
         let text = error.to_string();
         ensure!(
             text.contains("call 0")
@@ -72,7 +88,7 @@ pub(crate) fn disagreement(rank: &mut Rank) -> Result<()> {
     let world = rank.world.duplicate()?;
     if world.rank() == 0 {
         let (error, _) =
-            attempt(rank, &world, Case::transfer(Kind::Receive, 1, 1000), false, || {})?;
+            attempt(rank, &world, Case::transfer(Kind::Receive, 1, 1000), How::Direct, || {})?;
         ensure!(
             error.kind() == ErrorKind::Disagreement && error.to_string().contains("2000 bytes"),
             "{error}"
@@ -89,11 +105,11 @@ pub(crate) fn disagreement(rank: &mut Rank) -> Result<()> {
 
 /// Rank 0 waits alone, and gives up without any peer's help.
 pub(crate) fn abort(rank: &mut Rank) -> Result<()> {
-    for (case, replayed) in [
-        (SMALL, false),
-        (LARGE, false),
-        (LARGE, true),
-        (Case::transfer(Kind::Receive, 1, 1 << 20), true),
+    for (case, how) in [
+        (SMALL, How::Direct),
+        (LARGE, How::Direct),
+        (LARGE, How::Replayed),
+        (Case::transfer(Kind::Receive, 1, 1 << 20), How::Replayed),
     ] {
         let world = rank.world.duplicate()?;
         if world.rank() == 0 {
@@ -101,7 +117,7 @@ pub(crate) fn abort(rank: &mut Rank) -> Result<()> {
                 thread::sleep(Duration::from_millis(100));
                 world.abort();
             };
-            let (error, took) = attempt(rank, &world, case, replayed, abort)?;
+            let (error, took) = attempt(rank, &world, case, how, abort)?;
             ensure!(
                 error.kind() == ErrorKind::Aborted && took < Duration::from_secs(1),
                 "{error}: after {took:?}"
@@ -192,7 +208,7 @@ pub(crate) fn death(rank: &mut Rank) -> Result<()> {
         Command::new("sh").args(["-c", &format!("kill -KILL {}", process::id())]).status()?;
         bail!("it survived");
     }
-    let (error, took) = attempt(rank, &world, LARGE, true, || {})?;
+    let (error, took) = attempt(rank, &world, LARGE, How::Replayed, || {})?;
     ensure!(error.kind() == ErrorKind::Remote && error.rank() == Some(victim), "{error}");
     ensure!(took < Duration::from_millis(1500), "{error}: after {took:?}");
     rank.world = world.shrink(&[victim])?;
