@@ -67,6 +67,17 @@ class Store:
 STORE = Store()
 
 
+def meet(key, size=SIZE):
+    """Waits for the first `size` ranks, without the library.
+
+    A fault on one rank can fail another's earlier call that is still under way, so ranks meet
+    before a check causes one.
+    """
+    STORE.set(f"{key}-{RANK}", b"")
+    for rank in range(size):
+        STORE.get(f"{key}-{rank}")
+
+
 def shared(key, make):
     """The bytes that rank 0's `make` gives."""
     if RANK == 0:

@@ -1,4 +1,4 @@
-/* Death, disagreement, abort, shrink and fork. Time limits are loose, for busy machines. */
+/* Death, disagreement, abort, shrink and fork. The Rust tests hold the exact time limits. */
 #include <dirent.h>
 
 #include "harness.h"
@@ -9,6 +9,7 @@ static int victim;
 
 static void lose_a_rank(Rank *me) {
     int pid = total(me->comm, me->rank == victim ? getpid() : 0), x = 1;
+    meet(me);
     if (me->rank == victim) usleep(200000), raise(SIGKILL);
 
     double start = seconds();
@@ -51,6 +52,7 @@ static int difference;
 static void disagree(Rank *me) {
     int in[8] = {0}, out[8], odd = me->rank == 1;
     const char *words[][2] = {{"int32", "float32"}, {"sum", "max"}, {"3", "4"}, {"all-reduce", "all-gather"}};
+    meet(me);
     ncclResult_t result =
         odd && difference == 3
             ? ncclAllGather(in, out, 4, ncclInt, me->comm, NULL)
@@ -63,6 +65,7 @@ static void disagree(Rank *me) {
 
 static void receive_too_little(Rank *me) {
     int buffer[4] = {me->rank, me->rank, me->rank, me->rank};
+    meet(me);
     if (me->rank == 0) {
         /* A rank that only sends may learn of it on a later call. */
         ncclResult_t sent = ncclSend(buffer, 4, ncclInt, 1, me->comm, NULL);

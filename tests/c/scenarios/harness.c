@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -49,6 +50,19 @@ int reap(pid_t child) {
     return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
 }
 
+void meet(Rank *me) { pthread_barrier_wait(me->meeting); }
+
+/* It lasts as long as the process, and its children share it. */
+static pthread_barrier_t *new_meeting(int size) {
+    pthread_barrierattr_t shared;
+    pthread_barrier_t *meeting =
+        mmap(NULL, sizeof *meeting, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(meeting != MAP_FAILED && pthread_barrierattr_init(&shared) == 0);
+    CHECK(pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED) == 0);
+    CHECK(pthread_barrier_init(meeting, &shared, (unsigned)size) == 0);
+    return meeting;
+}
+
 typedef struct {
     Rank rank;
     ncclUniqueId id;
@@ -67,10 +81,11 @@ static void *run_rank(void *argument) {
 void run_threads(int size, Body *body) {
     Start starts[MOST_RANKS];
     pthread_t threads[MOST_RANKS];
+    pthread_barrier_t *meeting = new_meeting(size);
     ncclUniqueId id;
     OK(ncclGetUniqueId(&id));
     for (int rank = 0; rank < size; rank++) {
-        starts[rank] = (Start){{NULL, rank, size}, id, body};
+        starts[rank] = (Start){{NULL, rank, size, meeting}, id, body};
         CHECK(pthread_create(&threads[rank], NULL, run_rank, &starts[rank]) == 0);
     }
     for (int rank = 0; rank < size; rank++) CHECK(pthread_join(threads[rank], NULL) == 0);
@@ -78,13 +93,14 @@ void run_threads(int size, Body *body) {
 
 void run_processes(int size, Body *body, int victim) {
     pid_t children[MOST_RANKS];
+    pthread_barrier_t *meeting = new_meeting(size);
     ncclUniqueId id;
     OK(ncclGetUniqueId(&id));
     for (int rank = 0; rank < size; rank++) {
         CHECK((children[rank] = fork()) >= 0);
         if (children[rank] == 0) {
             prctl(PR_SET_PDEATHSIG, SIGKILL);
-            run_rank(&(Start){{NULL, rank, size}, id, body});
+            run_rank(&(Start){{NULL, rank, size, meeting}, id, body});
             exit(0);
         }
     }

@@ -27,6 +27,7 @@ _Noreturn void fail(const char *file, int line, const char *what);
 typedef struct {
     ncclComm_t comm;
     int rank, size;
+    pthread_barrier_t *meeting;
 } Rank;
 typedef void Body(Rank *);
 
@@ -34,6 +35,10 @@ typedef void Body(Rank *);
 void run_threads(int size, Body *body);
 /* `victim` is the rank that must end by SIGKILL, or -1. */
 void run_processes(int size, Body *body, int victim);
+
+/* Waits for all ranks without the library. A fault on one rank can fail another's earlier call that
+ * is still under way, so ranks meet before a scenario causes one. */
+void meet(Rank *me);
 
 double seconds(void);
 /* Polls a non-blocking communicator until it is no longer in progress. */

@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 
 import allfold
 import allfold.torch
-from rank import FOLDER, RANK, STORE, check, die, raises, run_checks, until
+from rank import FOLDER, RANK, STORE, check, die, meet, raises, run_checks, until
 
 PEER = 1 - RANK
 STORE_OF_TORCH = dist.FileStore(f"{FOLDER}/store", 2)
@@ -124,7 +124,7 @@ def disagreement_fails_the_work_and_its_future():
 def a_death_ends_ddps_backward_pass():
     network = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     loss = network(torch.ones(2)).sum()
-    dist.barrier()
+    meet("doomed")
     if RANK == 1:
         time.sleep(0.5)
         die()

@@ -9,11 +9,13 @@ import time
 import numpy
 
 import allfold
-from rank import RANK, SIZE, STORE, check, die, raises, run_checks
+from rank import RANK, SIZE, STORE, check, die, meet, raises, run_checks
 
 
 def join(key, **choices):
-    return allfold.init(STORE, RANK, SIZE, key=key, **choices)
+    world = allfold.init(STORE, RANK, SIZE, key=key, **choices)
+    meet(f"joined-{key}")
+    return world
 
 
 def total(communicator):
@@ -26,6 +28,7 @@ def total(communicator):
 def disagreement_gives_both_calls_on_every_rank():
     world = join("disagreement")
     assert total(world) == SIZE
+    meet("agreed")
     with raises(allfold.DisagreementError, "float32", "int32"):
         world.all_reduce(numpy.zeros(4, "int32" if RANK == 1 else "float32"))
     with raises(allfold.DisagreementError):
@@ -44,8 +47,7 @@ def another_thread_aborts_a_call():
         with raises(allfold.RemoteError, "rank 0") as caught:
             world.receive(numpy.zeros(1), 0)
         assert caught[0].rank == 0
-    STORE.set(f"aborted-{RANK}", b"")
-    STORE.get("aborted-0")
+    meet("aborted")
 
 
 def interrupted(call):
@@ -64,21 +66,18 @@ def ctrl_c_ends_a_call_and_a_join():
         with raises(allfold.AbortedError):
             world.barrier()
         interrupted(lambda: join("nobody comes"))
-        STORE.set("interrupted", b"")
-    STORE.get("interrupted")
+    meet("interrupted")
 
 
 @check
 def a_timeout_names_the_late_rank():
-    join("in step").barrier()
+    meet("in step")
     world = join("timeout", timeout=5)
-    if RANK == 2:
-        STORE.get("timed-out-0"), STORE.get("timed-out-1")
-        return
-    with raises(allfold.TimeoutError, "rank 2") as caught:
-        world.barrier()
-    STORE.set(f"timed-out-{RANK}", b"")
-    assert caught[0].rank == 2
+    if RANK != 2:
+        with raises(allfold.TimeoutError, "rank 2") as caught:
+            world.barrier()
+        assert caught[0].rank == 2
+    meet("timed out")
 
 
 @check
@@ -104,7 +103,7 @@ def survivors_name_a_killed_rank_and_carry_on():
     world = join("death")
     pid = numpy.array([os.getpid()])
     world.broadcast(pid, root=1)
-    world.barrier()
+    meet("doomed")
     if RANK == 1:
         time.sleep(0.5)
         die()

@@ -12,7 +12,7 @@ import time
 import cupy
 import numpy
 
-from rank import RANK, STORE, check, die, raises, run_checks, shared, until
+from rank import RANK, STORE, check, die, meet, raises, run_checks, shared, until
 
 STREAM = cupy.cuda.Stream(non_blocking=True)
 STREAM.use()
@@ -86,9 +86,7 @@ class Job:
         return lambda: captured.launch(STREAM)
 
     def meet(self, why):
-        STORE.set(f"{self.key}-{why}-{RANK}", b"")
-        for rank in range(self.size):
-            STORE.get(f"{self.key}-{why}-{rank}")
+        meet(f"{self.key}-{why}", self.size)
 
     def is_doomed(self, steps, kind, *words):
         try:
