@@ -1,105 +1,161 @@
-//! Messages in a byte stream: 24 bytes of envelope, little-endian, then the payload.
+//! Messages in a byte stream. A frame is an envelope of 24 bytes, padding, the payload, and padding.
 //!
-//! The decoder knows no sockets. It never holds more than one message and a short read-ahead.
+//! The kernel copies with `rep movsb`, which on AMD's cores is several times slower unless source
+//! and destination have the same place in a cache line. So a frame is whole lines long, and a long
+//! payload has the place in the stream's lines that it has in its sender's memory.
+//!
+//! The decoder knows no sockets. It never holds more than the longest message and a short read-ahead.
 
 use std::{io, mem::MaybeUninit, slice};
 
+use super::queue::{LINE, Queue};
 use crate::port::{Envelope, Header, MAX_MESSAGE, Message};
 
-pub(super) const ENVELOPE_BYTES: usize = 24;
+const ENVELOPE_BYTES: usize = 24;
 
-/// One read takes an envelope and a payload of up to 4 KiB.
-const READ_AHEAD: usize = ENVELOPE_BYTES + 4096;
+/// The most that a frame adds to its payload.
+pub(super) const MOST_OVERHEAD: usize = ENVELOPE_BYTES + 2 * (LINE - 1);
 
-pub(super) fn encode(header: &Header, bytes: usize) -> [u8; ENVELOPE_BYTES] {
-    let words = [
-        header.fingerprint[0],
-        header.fingerprint[1],
-        u64::from(header.tag) | (bytes as u64) << 32,
-    ];
-    let mut encoded = [0; ENVELOPE_BYTES];
-    encoded.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
-    encoded
+/// One read takes a frame with a payload of up to 4 KiB.
+const READ_AHEAD: usize = (4096 + MOST_OVERHEAD).next_multiple_of(LINE);
+
+/// A message, ready for the wire.
+pub(super) struct Frame<'a> {
+    /// The envelope, and zeros to pad with.
+    head: [u8; ENVELOPE_BYTES + LINE],
+    layout: Layout,
+    payload: &'a [u8],
 }
 
-fn decode(encoded: &[u8; ENVELOPE_BYTES]) -> io::Result<Envelope> {
+/// What an envelope says.
+#[derive(Clone, Copy)]
+struct Layout {
+    envelope: Envelope,
+    /// The padding before the payload, under a line.
+    lead: usize,
+}
+
+impl Layout {
+    fn payload_start(self) -> usize {
+        ENVELOPE_BYTES + self.lead
+    }
+
+    fn payload_end(self) -> usize {
+        self.payload_start() + self.envelope.bytes
+    }
+
+    fn frame_bytes(self) -> usize {
+        self.payload_end().next_multiple_of(LINE)
+    }
+}
+
+impl<'a> Frame<'a> {
+    /// A payload that is to be copied anyway need not be `aligned`.
+    pub(super) fn new(header: &Header, payload: &'a [u8], aligned: bool) -> Self {
+        let lead = payload.as_ptr().addr().wrapping_sub(ENVELOPE_BYTES) % LINE;
+        let envelope = Envelope { header: *header, bytes: payload.len() };
+        let layout = Layout { envelope, lead: if aligned { lead } else { 0 } };
+        let mut head = [0; ENVELOPE_BYTES + LINE];
+        head[..ENVELOPE_BYTES].copy_from_slice(encode(layout).as_flattened());
+        Self { head, layout, payload }
+    }
+
+    pub(super) fn parts(&self) -> [&[u8]; 3] {
+        let trail = self.layout.frame_bytes() - self.layout.payload_end();
+        let zeros = &self.head[ENVELOPE_BYTES..];
+        [&self.head[..self.layout.payload_start()], self.payload, &zeros[..trail]]
+    }
+}
+
+/// Three little-endian words. The last holds the tag, 24 bits of length, and the lead.
+fn encode(Layout { envelope: Envelope { header, bytes }, lead }: Layout) -> [[u8; 8]; 3] {
+    let last = u64::from(header.tag) | (bytes as u64) << 32 | (lead as u64) << 56;
+    [header.fingerprint[0], header.fingerprint[1], last].map(u64::to_le_bytes)
+}
+
+fn decode(encoded: &[u8; ENVELOPE_BYTES]) -> io::Result<Layout> {
     let word = |index: usize| u64::from_le_bytes(encoded.as_chunks().0[index]);
-    let bytes = (word(2) >> 32) as usize;
-    if bytes > MAX_MESSAGE {
-        let complaint = format!("it announced a message of {bytes} bytes, over {MAX_MESSAGE}");
+    let (bytes, lead) = ((word(2) >> 32 & 0xFF_FFFF) as usize, (word(2) >> 56) as usize);
+    if bytes > MAX_MESSAGE || lead >= LINE {
+        let complaint = format!("it announced a message of {bytes} bytes after {lead} of padding");
         return Err(io::Error::new(io::ErrorKind::InvalidData, complaint));
     }
-    Ok(Envelope { header: Header { fingerprint: [word(0), word(1)], tag: word(2) as u32 }, bytes })
+    let header = Header { fingerprint: [word(0), word(1)], tag: word(2) as u32 };
+    Ok(Layout { envelope: Envelope { header, bytes }, lead })
 }
 
 /// Where the bytes come from.
 pub(super) trait Stream {
-    /// Fills the start of a buffer that is not empty, and says how much: 0 if nothing is there now.
-    fn read(&mut self, buffer: &mut [MaybeUninit<u8>]) -> io::Result<usize>;
+    /// Fills the start of the two buffers, taken as one that is not empty, and says how much: 0 if
+    /// nothing is there now.
+    fn read(&mut self, buffers: [&mut [MaybeUninit<u8>]; 2]) -> io::Result<usize>;
 }
 
 #[derive(Default)]
 pub(super) struct Decoder {
-    /// Bytes read from the stream. Those before `start` are used up.
-    buffer: Vec<u8>,
-    start: usize,
-    /// The message whose payload is next.
-    current: Option<Envelope>,
-    /// How much of it has gone to the caller's destination.
+    /// What has been read, from the start of a frame or from where `delivered` says.
+    queue: Queue,
+    /// The frame that is next.
+    current: Option<Layout>,
+    /// How much of that frame has left the queue, or gone past it to the caller's destination.
     delivered: usize,
+    /// The length of the last frame that was gathered. The next is likely to be as long.
+    gathered: usize,
 }
 
 impl Decoder {
-    fn unread(&self) -> &[u8] {
-        &self.buffer[self.start..]
-    }
-
-    /// Reads until `needed` bytes are unread, taking no more than makes `limit`.
+    /// Reads until `needed` bytes are held, taking no more than makes `limit`.
     fn fill(&mut self, stream: &mut impl Stream, needed: usize, limit: usize) -> io::Result<bool> {
-        let held = self.unread().len();
+        let held = self.queue.bytes().len();
         if held >= needed {
             return Ok(true);
         }
-        self.buffer.drain(..self.start);
-        self.start = 0;
-        self.buffer.try_reserve_exact(limit - held).map_err(|_| io::ErrorKind::OutOfMemory)?;
-        let count = stream.read(&mut self.buffer.spare_capacity_mut()[..limit - held])?;
-        // SAFETY: the stream has filled that many bytes of the spare capacity.
-        unsafe { self.buffer.set_len(held + count) };
+        let count = stream.read([self.queue.room(limit - held)?, &mut []])?;
+        // SAFETY: the stream has filled that many bytes.
+        unsafe { self.queue.filled(count) };
         Ok(held + count >= needed)
     }
 
-    pub(super) fn envelope(&mut self, stream: &mut impl Stream) -> io::Result<Option<Envelope>> {
+    fn layout(&mut self, stream: &mut impl Stream, limit: usize) -> io::Result<Option<Layout>> {
         if self.current.is_none()
-            && self.fill(stream, ENVELOPE_BYTES, READ_AHEAD)?
-            && let Some(encoded) = self.unread().first_chunk()
+            && self.fill(stream, ENVELOPE_BYTES, limit)?
+            && let Some(encoded) = self.queue.bytes().first_chunk()
         {
             self.current = Some(decode(encoded)?);
-            self.start += ENVELOPE_BYTES;
         }
         Ok(self.current)
     }
 
-    /// Gathers the next message in the buffer, where it stays until [`release`](Self::release).
+    pub(super) fn envelope(&mut self, stream: &mut impl Stream) -> io::Result<Option<Envelope>> {
+        Ok(self.layout(stream, READ_AHEAD)?.map(|layout| layout.envelope))
+    }
+
+    /// Gathers the next message in the queue, where it stays until [`release`](Self::release).
     pub(super) fn gather(&mut self, stream: &mut impl Stream) -> io::Result<bool> {
-        let Some(Envelope { bytes, .. }) = self.envelope(stream)? else { return Ok(false) };
-        self.fill(stream, bytes, bytes + ENVELOPE_BYTES)
+        let Some(layout) = self.layout(stream, self.gathered.max(READ_AHEAD))? else {
+            return Ok(false);
+        };
+        self.gathered = layout.frame_bytes();
+        self.fill(stream, self.gathered, self.gathered + LINE)
     }
 
     /// The message that is gathered, if one is.
     pub(super) fn message(&self) -> Option<Message<'_>> {
-        let Envelope { header, bytes } = self.current?;
-        Some(Message { header, payload: self.unread().get(..bytes)? })
+        let layout = self.current?;
+        let frame = self.queue.bytes().get(..layout.frame_bytes())?;
+        let payload = &frame[layout.payload_start()..layout.payload_end()];
+        Some(Message { header: layout.envelope.header, payload })
     }
 
     pub(super) fn release(&mut self) {
-        if let Some(message) = self.message() {
-            self.start += message.payload.len();
-            self.current = None;
+        if self.message().is_some()
+            && let Some(layout) = self.current.take()
+        {
+            self.queue.skip(layout.frame_bytes());
         }
     }
 
-    /// Moves the payload of the announced message to `destination`, past the buffer where it can.
+    /// Moves the payload of the announced message to `destination`, past the queue where it can.
     ///
     /// # Safety
     /// `destination` is writable for the payload, and is the same until this returns true.
@@ -108,27 +164,35 @@ impl Decoder {
         stream: &mut impl Stream,
         destination: *mut u8,
     ) -> io::Result<bool> {
-        let Some(Envelope { bytes, .. }) = self.current else { return Ok(false) };
-        if self.delivered < bytes {
+        let Some(layout) = self.current else { return Ok(false) };
+        let (start, end) = (layout.payload_start(), layout.payload_end());
+        let payload: &mut [MaybeUninit<u8>] = match layout.envelope.bytes {
+            0 => &mut [],
             // SAFETY: the caller's promise.
-            let rest: &mut [MaybeUninit<u8>] = unsafe {
-                slice::from_raw_parts_mut(
-                    destination.add(self.delivered).cast(),
-                    bytes - self.delivered,
-                )
-            };
-            let held = self.unread().len().min(rest.len());
-            // SAFETY: both sides hold `held` bytes, and the buffer is ours alone.
-            unsafe {
-                self.unread().as_ptr().copy_to_nonoverlapping(rest.as_mut_ptr().cast(), held)
-            };
-            self.start += held;
-            self.delivered += held;
-            if held < rest.len() {
-                self.delivered += stream.read(&mut rest[held..])?;
-            }
+            bytes => unsafe { slice::from_raw_parts_mut(destination.cast(), bytes) },
+        };
+        if self.delivered == 0 && !self.fill(stream, start, READ_AHEAD)? {
+            return Ok(false);
         }
-        if self.delivered < bytes {
+        // A place in the frame, as one in the payload.
+        let place = |in_frame: usize| in_frame.clamp(start, end) - start;
+
+        let held = self.queue.bytes().len().min(layout.frame_bytes() - self.delivered);
+        let to = &mut payload[place(self.delivered)..place(self.delivered + held)];
+        let from = &self.queue.bytes()[start.saturating_sub(self.delivered)..][..to.len()];
+        // SAFETY: both sides have one length, and the queue is ours alone.
+        unsafe { from.as_ptr().copy_to_nonoverlapping(to.as_mut_ptr().cast(), to.len()) };
+        self.queue.skip(held);
+        self.delivered += held;
+
+        if self.delivered < layout.frame_bytes() {
+            let mut trail = [MaybeUninit::uninit(); LINE];
+            let trail = &mut trail[..layout.frame_bytes() - self.delivered.max(end)];
+            let count = stream.read([&mut payload[place(self.delivered)..], trail])?;
+            self.queue.skip(count);
+            self.delivered += count;
+        }
+        if self.delivered < layout.frame_bytes() {
             return Ok(false);
         }
         (self.current, self.delivered) = (None, 0);
@@ -145,14 +209,19 @@ mod tests {
     struct Ragged<'a>(&'a [u8], Seeded);
 
     impl Stream for Ragged<'_> {
-        fn read(&mut self, buffer: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
-            assert!(!buffer.is_empty(), "an empty read looks like the end of a socket");
+        fn read(&mut self, [first, second]: [&mut [MaybeUninit<u8>]; 2]) -> io::Result<usize> {
+            let room = first.len() + second.len();
+            assert!(room > 0, "an empty read looks like the end of a socket");
             if self.0.is_empty() {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             let bound = 1 << self.1.below(17);
-            let count = self.1.below(bound).min(buffer.len()).min(self.0.len());
-            buffer.iter_mut().zip(&self.0[..count]).for_each(|(to, from)| _ = to.write(*from));
+            let count = self.1.below(bound).min(room).min(self.0.len());
+            first
+                .iter_mut()
+                .chain(second)
+                .zip(&self.0[..count])
+                .for_each(|(to, from)| _ = to.write(*from));
             self.0 = &self.0[count..];
             Ok(count)
         }
@@ -170,7 +239,9 @@ mod tests {
         };
         let messages: Messages = (0..12).map(&mut message).collect();
         let framed = |(header, payload): &(_, Vec<u8>)| {
-            [&encode(header, payload.len()), &payload[..]].concat()
+            let shift = random.below(LINE);
+            let shifted = [&vec![0; shift], &payload[..]].concat();
+            Frame::new(header, &shifted[shift..], random.below(4) > 0).parts().concat()
         };
         let wire = messages.iter().flat_map(framed).collect();
         (messages, wire)
@@ -181,18 +252,20 @@ mod tests {
         let (mut decoder, mut stream) = (Decoder::default(), Ragged(wire, Seeded::new(seed)));
         let mut next = || -> io::Result<_> {
             while decoder.envelope(&mut stream)?.is_none() {}
-            let Envelope { header, bytes } = decoder.current.unwrap();
+            let Layout { envelope: Envelope { header, bytes }, lead } = decoder.current.unwrap();
             let mut payload = vec![0xEE; bytes + 1];
             if stream.1.below(2) == 0 {
                 while !decoder.gather(&mut stream)? {}
-                payload[..bytes].copy_from_slice(decoder.message().unwrap().payload);
+                let gathered = decoder.message().unwrap().payload;
+                assert_eq!(gathered.as_ptr().addr() % LINE, (ENVELOPE_BYTES + lead) % LINE);
+                payload[..bytes].copy_from_slice(gathered);
                 decoder.release();
             } else {
                 // SAFETY: `payload` is long enough and does not move.
                 while !unsafe { decoder.deliver(&mut stream, payload.as_mut_ptr()) }? {}
             }
             assert_eq!(payload.pop(), Some(0xEE), "the decoder wrote past the payload");
-            assert!(decoder.buffer.capacity() <= MAX_MESSAGE + ENVELOPE_BYTES);
+            assert!(decoder.queue.capacity() <= MAX_MESSAGE + MOST_OVERHEAD + LINE);
             Ok((header, payload))
         };
         let mut messages = Vec::new();
@@ -226,8 +299,10 @@ mod tests {
             let (messages, error) = decode_all(&wire, seed);
             let mut rest = &wire[..];
             for (header, payload) in messages {
-                rest = rest.strip_prefix(&encode(&header, payload.len())).unwrap();
-                rest = rest.strip_prefix(&payload[..]).unwrap();
+                let layout = decode(rest.first_chunk().unwrap()).unwrap();
+                assert_eq!(header, layout.envelope.header);
+                assert!(payload == rest[layout.payload_start()..layout.payload_end()]);
+                rest = &rest[layout.frame_bytes()..];
             }
             refused += usize::from(error == io::ErrorKind::InvalidData);
         }
@@ -236,8 +311,23 @@ mod tests {
 
     #[test]
     fn the_longest_message_passes_and_a_longer_one_is_refused() {
-        let header = Header::default();
-        assert_eq!(decode(&encode(&header, MAX_MESSAGE)).unwrap().bytes, MAX_MESSAGE);
-        assert!(decode(&encode(&header, MAX_MESSAGE + 1)).is_err());
+        let decoded = |bytes, lead| {
+            let envelope = Envelope { header: Header::default(), bytes };
+            decode(encode(Layout { envelope, lead }).as_flattened().try_into().unwrap())
+        };
+        assert_eq!(decoded(MAX_MESSAGE, LINE - 1).unwrap().envelope.bytes, MAX_MESSAGE);
+        assert!(decoded(MAX_MESSAGE + 1, 0).is_err() && decoded(0, LINE).is_err());
+    }
+
+    #[test]
+    fn a_frame_is_whole_lines_and_keeps_its_payloads_place_in_them() {
+        let memory = [0; 4 * LINE];
+        for (start, bytes) in (0..LINE).flat_map(|start| [0, 1, 100].map(|bytes| (start, bytes))) {
+            let frame = Frame::new(&Header::default(), &memory[start..][..bytes], true);
+            let [head, payload, _] = frame.parts();
+            assert_eq!(head.len() % LINE, payload.as_ptr().addr() % LINE);
+            let length = frame.parts().concat().len();
+            assert!(length.is_multiple_of(LINE) && length <= bytes + MOST_OVERHEAD);
+        }
     }
 }

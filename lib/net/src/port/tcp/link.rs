@@ -4,6 +4,7 @@ use std::{
     collections::VecDeque,
     io::{self, IoSlice},
     mem::MaybeUninit,
+    os::fd::{AsFd, AsRawFd},
 };
 
 use rustix::{
@@ -11,21 +12,35 @@ use rustix::{
     net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, recv, send, sendmsg, shutdown},
 };
 
-use super::frame::{self, Decoder, ENVELOPE_BYTES, Stream};
+use super::{
+    frame::{Decoder, Frame, MOST_OVERHEAD, Stream},
+    queue::{LINE, Queue},
+};
 use crate::{Descriptor, port::Header};
 
 /// The most messages that wait for the socket. Plans count on four.
 const BACKLOG: usize = 4;
-/// Copying this much behind its envelope costs less than the kernel's handling of two parts.
+/// Copying this much behind its envelope costs less than the kernel's handling of three parts.
 const JOIN_UP_TO: usize = 1 << 10;
 
 impl Stream for &Descriptor {
-    fn read(&mut self, buffer: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
-        match recv(*self, buffer, RecvFlags::DONTWAIT) {
-            Ok((_, 0)) => {
-                Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the connection"))
+    fn read(&mut self, buffers: [&mut [MaybeUninit<u8>]; 2]) -> io::Result<usize> {
+        let count = match buffers {
+            [only, []] => recv(*self, only, RecvFlags::DONTWAIT).map(|(_, count)| count),
+            // rustix can scatter only into memory that is initialised.
+            both => {
+                let parts = both
+                    .map(|it| libc::iovec { iov_base: it.as_mut_ptr().cast(), iov_len: it.len() });
+                // SAFETY: both parts are writable. The socket never blocks.
+                let count = unsafe { libc::readv(self.as_fd().as_raw_fd(), parts.as_ptr(), 2) };
+                let error =
+                    |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+                usize::try_from(count).map_err(error)
             }
-            Ok((_, count)) => Ok(count),
+        };
+        match count {
+            Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the connection")),
+            Ok(count) => Ok(count),
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
             Err(error) => Err(error.into()),
         }
@@ -57,10 +72,8 @@ pub(super) struct Link {
     /// Why nothing more can be read.
     pub(super) ended: Option<String>,
     /// What the socket did not take of each message, oldest first.
-    backlog: VecDeque<Vec<u8>>,
-    /// How much of the oldest it has taken since.
-    written: usize,
-    spare: Vec<Vec<u8>>,
+    backlog: VecDeque<Queue>,
+    spare: Vec<Queue>,
 }
 
 impl Link {
@@ -74,27 +87,30 @@ impl Link {
 
     /// Writes straight from `payload`, and keeps a copy only of what does not go at once.
     pub(super) fn send(&mut self, header: &Header, payload: &[u8]) -> io::Result<()> {
-        let envelope = frame::encode(header, payload.len());
-        let written = match &self.socket {
-            Some(socket) if self.is_flushed() && payload.len() <= JOIN_UP_TO => {
-                let mut frame = [0; ENVELOPE_BYTES + JOIN_UP_TO];
-                let frame = &mut frame[..ENVELOPE_BYTES + payload.len()];
-                frame[..ENVELOPE_BYTES].copy_from_slice(&envelope);
-                frame[ENVELOPE_BYTES..].copy_from_slice(payload);
-                write(socket, &[IoSlice::new(frame)])?
+        let joins = payload.len() <= JOIN_UP_TO;
+        let frame = Frame::new(header, payload, !joins);
+        let parts = frame.parts();
+        let mut written = match &self.socket {
+            Some(socket) if self.is_flushed() && joins => {
+                let (mut joined, mut end) = ([0; JOIN_UP_TO + MOST_OVERHEAD], 0);
+                for part in parts {
+                    joined[end..][..part.len()].copy_from_slice(part);
+                    end += part.len();
+                }
+                write(socket, &[IoSlice::new(&joined[..end])])?
             }
-            Some(socket) if self.is_flushed() => {
-                write(socket, &[IoSlice::new(&envelope), IoSlice::new(payload)])?
-            }
+            Some(socket) if self.is_flushed() => write(socket, &parts.map(IoSlice::new))?,
             _ => 0,
         };
-        let left = envelope.len() + payload.len() - written;
+        let left = parts.iter().map(|part| part.len()).sum::<usize>() - written;
         if left > 0 {
             let mut rest = self.spare.pop().unwrap_or_default();
-            rest.clear();
-            rest.try_reserve_exact(left).map_err(|_| io::ErrorKind::OutOfMemory)?;
-            rest.extend_from_slice(envelope.get(written..).unwrap_or_default());
-            rest.extend_from_slice(&payload[written.saturating_sub(envelope.len())..]);
+            rest.room(left + LINE)?;
+            rest.skip(written);
+            for part in parts {
+                rest.push(part.get(written..).unwrap_or_default())?;
+                written = written.saturating_sub(part.len());
+            }
             self.backlog.push_back(rest);
         }
         Ok(())
@@ -102,14 +118,13 @@ impl Link {
 
     pub(super) fn flush(&mut self) -> io::Result<()> {
         let Some(socket) = &self.socket else { return Ok(()) };
-        while let Some(oldest) = self.backlog.front() {
-            let count = write(socket, &[IoSlice::new(&oldest[self.written..])])?;
-            self.written += count;
+        while let Some(oldest) = self.backlog.front_mut() {
+            let count = write(socket, &[IoSlice::new(oldest.bytes())])?;
+            oldest.skip(count);
             self.drained |= count > 0;
-            if self.written < oldest.len() {
+            if !oldest.bytes().is_empty() {
                 break;
             }
-            self.written = 0;
             self.spare.extend(self.backlog.pop_front());
         }
         Ok(())
@@ -123,7 +138,7 @@ impl Link {
         let _ = shutdown(socket, Shutdown::Write);
         let mut discarded = [MaybeUninit::uninit(); 16 << 10];
         for _ in 0..MOST_READS {
-            if !socket.read(&mut discarded).is_ok_and(|count| count > 0) {
+            if !socket.read([&mut discarded, &mut []]).is_ok_and(|count| count > 0) {
                 break;
             }
         }

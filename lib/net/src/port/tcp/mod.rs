@@ -2,6 +2,7 @@
 
 mod frame;
 mod link;
+mod queue;
 mod readiness;
 
 use std::{
