@@ -5,7 +5,6 @@ use std::{
     mem::{self, ManuallyDrop},
     sync::Arc,
     thread,
-    time::Duration,
 };
 
 use crate::{Builder, Result, Store, UniqueId, raw::Pending, state::State, watch::Watcher};
@@ -82,17 +81,7 @@ impl Communicator {
     /// Waits for the GPU calls that are queued, and reports how they ended. After a failure, what
     /// they had not finished is filled with `0xFF` bytes (NaN).
     pub fn wait(&self) -> Result<()> {
-        for polls in 0u64.. {
-            // Looking first means that a failure which ended the work is seen.
-            let idle = crate::raw::is_idle(self);
-            self.status()?;
-            match polls {
-                _ if idle => break,
-                ..1000 => thread::yield_now(),
-                _ => thread::sleep(Duration::from_micros((polls / 20).min(2000))),
-            }
-        }
-        Ok(())
+        crate::raw::wait(self, &mut || ())
     }
 
     /// Ends every call at once, from any thread and without any other rank's help. They, and later

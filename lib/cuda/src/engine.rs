@@ -20,7 +20,7 @@ use crate::lending::Lending;
 use crate::proxy::Proxy;
 use crate::status::StatusPage;
 use crate::stream::{OwnStream, Target};
-use crate::{Config, Error, Gpu, Observation, Result, Stream};
+use crate::{Config, Error, Gpu, Observation, Result, Stream, Wait};
 
 /// How long dropping waits for the memory to be freed. Other kernels can delay that without bound.
 const DROP_PATIENCE: Duration = Duration::from_millis(500);
@@ -140,6 +140,11 @@ impl Engine {
     /// What the kernels are stuck on.
     pub fn observe(&self) -> Observation {
         self.parts.status.observe()
+    }
+
+    /// The messages to other machines that hold up a thread which waits for [`Self::is_idle`].
+    pub fn awaited_messages(&self) -> Vec<Wait> {
+        self.parts.fabric.proxy.as_ref().map(Proxy::waits).unwrap_or_default()
     }
 
     /// The collective with this number, if it is recent and another rank may be stuck on it.

@@ -2,6 +2,7 @@
 //!
 //! Giving memory back can wait for every running kernel, so it happens on the engine's own thread.
 
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -72,60 +73,27 @@ impl Drop for Import {
     }
 }
 
-/// Host memory, zeroed at first, that the GPU reads and writes too.
-///
-/// The mapping is ours, not the driver's, which would take it from under our threads when the
-/// program resets the device or exits.
-pub(crate) struct Pinned {
-    gpu: Gpu,
-    host: *mut u8,
+/// Whole pages of host memory that a GPU or another process may be writing too.
+#[derive(Clone)]
+pub(crate) struct Pages {
+    mapping: Arc<SharedMemory>,
+    offset: usize,
     len: usize,
-    /// Where kernels find it.
-    pub address: u64,
-    _mapping: Arc<SharedMemory>,
 }
 
-// SAFETY: it owns plain memory, and hands out only atomics and raw pointers.
-unsafe impl Send for Pinned {}
-// SAFETY: as above.
-unsafe impl Sync for Pinned {}
-
-impl Pinned {
-    pub(crate) fn new(gpu: &Gpu, len: usize) -> Result<Self> {
+impl Pages {
+    pub(crate) fn new(len: usize) -> Result<Self> {
         let len = len.next_multiple_of(PAGE as usize);
         let segment = SharedMemory::new(len)?;
         // A second mapping holds no descriptor open.
         let mapping = SharedMemory::map(segment.descriptor().expect("a new segment has one"))?;
-        Self::of_shared(gpu, &Arc::new(mapping), 0, len)
-    }
-
-    /// Pins whole pages of a segment that other processes may map too.
-    pub(crate) fn of_shared(
-        gpu: &Gpu,
-        shared: &Arc<SharedMemory>,
-        offset: usize,
-        len: usize,
-    ) -> Result<Self> {
-        if offset + len > shared.len() {
-            return Err(
-                allfold_net::Error::Invalid("a peer's shared memory is too short".into()).into()
-            );
-        }
-        let _inside = gpu.enter()?;
-        let host = shared.as_ptr().wrapping_add(offset);
-        // SAFETY: the range lies in the mapping, which is kept.
-        unsafe { gpu.driver.pin(host, len, CU_MEMHOSTREGISTER_DEVICEMAP) }?;
-        let mut pinned =
-            Self { gpu: gpu.clone(), host, len, address: 0, _mapping: Arc::clone(shared) };
-        // SAFETY: the pointer is to a field, and the memory is pinned.
-        unsafe { gpu.driver.pinned_address(&mut pinned.address, host, 0) }?;
-        Ok(pinned)
+        Ok(Self { mapping: Arc::new(mapping), offset: 0, len })
     }
 
     /// The start of `len` bytes at `offset`.
     pub(crate) fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset + len <= self.len);
-        self.host.wrapping_add(offset)
+        self.mapping.as_ptr().wrapping_add(self.offset + offset)
     }
 
     /// The `count` words at `offset`.
@@ -140,9 +108,61 @@ impl Pinned {
     }
 }
 
+/// Host memory, zeroed at first, that the GPU reads and writes too.
+///
+/// The mapping is ours, not the driver's, which would take it from under our threads when the
+/// program resets the device or exits.
+pub(crate) struct Pinned {
+    gpu: Gpu,
+    pages: Pages,
+    /// Where kernels find it.
+    pub address: u64,
+}
+
+impl Pinned {
+    pub(crate) fn new(gpu: &Gpu, len: usize) -> Result<Self> {
+        Self::pin(gpu, Pages::new(len)?)
+    }
+
+    /// Pins whole pages of a segment that other processes may map too.
+    pub(crate) fn of_shared(
+        gpu: &Gpu,
+        shared: &Arc<SharedMemory>,
+        offset: usize,
+        len: usize,
+    ) -> Result<Self> {
+        if offset + len > shared.len() {
+            return Err(
+                allfold_net::Error::Invalid("a peer's shared memory is too short".into()).into()
+            );
+        }
+        Self::pin(gpu, Pages { mapping: Arc::clone(shared), offset, len })
+    }
+
+    fn pin(gpu: &Gpu, pages: Pages) -> Result<Self> {
+        let _inside = gpu.enter()?;
+        let host = pages.bytes(0, pages.len);
+        // SAFETY: the range lies in the mapping, which is kept.
+        unsafe { gpu.driver.pin(host, pages.len, CU_MEMHOSTREGISTER_DEVICEMAP) }?;
+        let mut pinned = Self { gpu: gpu.clone(), pages, address: 0 };
+        // SAFETY: the pointer is to a field, and the memory is pinned.
+        unsafe { gpu.driver.pinned_address(&mut pinned.address, host, 0) }?;
+        Ok(pinned)
+    }
+}
+
+impl Deref for Pinned {
+    type Target = Pages;
+
+    fn deref(&self) -> &Pages {
+        &self.pages
+    }
+}
+
 impl Drop for Pinned {
     fn drop(&mut self) {
+        let host = self.bytes(0, 0);
         // SAFETY: this value pinned the memory.
-        let _ = self.gpu.enter().and_then(|_inside| unsafe { self.gpu.driver.unpin(self.host) });
+        let _ = self.gpu.enter().and_then(|_inside| unsafe { self.gpu.driver.unpin(host) });
     }
 }

@@ -2,8 +2,7 @@
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use allfold::{
@@ -13,9 +12,6 @@ use allfold::{
 use pyo3::{prelude::*, types::PyBytes};
 
 use crate::error::{exception, interruptible};
-
-/// How often a wait for the GPU looks for signals.
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[pyclass(frozen, module = "allfold._native")]
 pub(crate) struct Communicator {
@@ -105,20 +101,11 @@ impl Communicator {
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
         let communicator = self.get(py)?;
         interruptible(py, move |interrupt| {
-            let start = Instant::now();
-            let mut asked = start;
-            while !raw::is_idle(&communicator) {
-                communicator.status()?;
-                if asked.elapsed() > SIGNAL_INTERVAL {
-                    asked = Instant::now();
-                    if interrupt() {
-                        communicator.abort();
-                    }
+            raw::wait(&communicator, &mut || {
+                if interrupt() {
+                    communicator.abort();
                 }
-                // Oversleeping by a tenth at most keeps short waits short and long ones cheap.
-                thread::sleep((start.elapsed() / 10).min(Duration::from_millis(2)));
-            }
-            communicator.status()
+            })
         })
     }
 

@@ -17,6 +17,11 @@ pub use request::{Request, run_group, start};
 pub(crate) use validate::check_rank;
 pub use validate::validate;
 
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
 use allfold_cuda::{Engine, Gpu};
 
 use crate::{Communicator, Error, Result, UniqueId, log, state::State};
@@ -81,6 +86,30 @@ fn launch_failed(state: &State, error: Error) -> Error {
 pub fn is_idle(communicator: &Communicator) -> bool {
     let state = &communicator.state;
     state.mesh.check_process().is_err() || state.engine().is_none_or(Engine::is_idle)
+}
+
+/// [`Communicator::wait`], which calls `meanwhile` about ten times a second.
+pub fn wait(communicator: &Communicator, meanwhile: &mut dyn FnMut()) -> Result<()> {
+    const YIELD_FOR: Duration = Duration::from_millis(1);
+    const LONGEST_NAP: Duration = Duration::from_millis(2);
+    const MEANWHILE_EVERY: Duration = Duration::from_millis(100);
+    let (start, mut calls) = (Instant::now(), 0);
+    // Looking first means that a failure which ended the work is seen.
+    while !is_idle(communicator) {
+        communicator.status()?;
+        let waited = start.elapsed();
+        if waited > MEANWHILE_EVERY * (calls + 1) {
+            calls += 1;
+            meanwhile();
+        }
+        // Oversleeping by a sixteenth at most keeps short waits short and long ones cheap.
+        if waited < YIELD_FOR {
+            thread::yield_now()
+        } else {
+            thread::sleep(LONGEST_NAP.min(waited / 16))
+        }
+    }
+    communicator.status()
 }
 
 /// Gives a GPU to a communicator that joined without one. Every rank calls it, on one thread.

@@ -4,85 +4,36 @@
 //! The proxy knows nothing of calls, so it serves graph replays too. Credits go from kernel to
 //! kernel, so an arriving message always has a free slot, and no queue holds up another.
 
+mod mailboxes;
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use allfold_net::{Cause, Header, Lane, Mesh, Outcome, Port, Waiter};
+use allfold_plan::Fingerprint;
 
+use self::mailboxes::Mailboxes;
 use crate::geometry::Geometry;
-use crate::layout::{HEADER_BYTES, Link, QUEUE_CREDIT};
-use crate::memory::Pinned;
-use crate::status::{fingerprint_of, words_of};
-use crate::{Gpu, Result};
+use crate::layout::Link;
+use crate::memory::{Pages, Pinned};
+use crate::{Gpu, Result, Wait};
 
 /// In a tag beside the queue's number: the header holds a count of consumed messages, not a fingerprint.
 const CREDIT: u32 = 1 << 31;
 /// Kernels cannot wake a thread, so it polls: at full speed for this long, then ever more slowly.
 const EAGER: Duration = Duration::from_millis(2);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
-/// Where a header's pairs of word and flag hold the length.
-const LENGTH_WORD: usize = 6;
+const NAP_BETWEEN_CALLS: Duration = Duration::from_millis(1);
+const LONGEST_NAP: Duration = Duration::from_millis(4);
 
-/// The mailboxes of all remote peers: each one's inbox, then its outbox.
-struct Mailboxes {
-    memory: Pinned,
-    geometry: Geometry,
-    peers: Vec<u32>,
-    closing: AtomicBool,
-}
-
-/// One queue of one mailbox.
-#[derive(Clone, Copy)]
-struct Queue<'a> {
-    mailboxes: &'a Mailboxes,
-    start: usize,
-    index: u32,
-}
-
-impl Mailboxes {
-    fn start(&self, position: usize, outgoing: bool) -> usize {
-        (2 * position + usize::from(outgoing)) * self.geometry.mailbox_bytes()
-    }
-
-    /// The incoming and the outgoing queue with this index.
-    fn queues(&self, position: usize, index: u32) -> [Queue<'_>; 2] {
-        [false, true].map(|outgoing| Queue {
-            mailboxes: self,
-            start: self.start(position, outgoing),
-            index,
-        })
-    }
-}
-
-impl<'a> Queue<'a> {
-    fn credit(self) -> &'a AtomicU32 {
-        self.mailboxes
-            .memory
-            .word(self.start + (Geometry::control(self.index) + QUEUE_CREDIT) as usize)
-    }
-
-    fn header(self, message: u32) -> &'a [AtomicU32] {
-        let offset = Geometry::control(self.index) + message % 2 * HEADER_BYTES;
-        self.mailboxes.memory.words(self.start + offset as usize, HEADER_BYTES as usize / 4)
-    }
-
-    /// The header's words, if this message has been posted. Acquiring a flag pairs with the kernel's fence.
-    fn posted(self, message: u32) -> Option<[u32; 8]> {
-        let header = self.header(message);
-        let complete =
-            header.chunks(2).all(|pair| pair[1].load(Acquire) == message.wrapping_add(1));
-        complete.then(|| std::array::from_fn(|index| header[2 * index].load(Relaxed)))
-    }
-
-    /// The first `len` bytes of this message's slot, if it has that many.
-    fn slot(self, message: u32, len: usize) -> Option<*mut u8> {
-        let slot = self.mailboxes.geometry.slot(self.index, message);
-        (len <= slot.len())
-            .then(|| self.mailboxes.memory.bytes(self.start + slot.start as usize, len))
-    }
+/// How long to sleep when nothing has moved for this long.
+fn nap(idle: Duration) -> Duration {
+    let longest = (idle / 256).clamp(NAP_BETWEEN_CALLS, LONGEST_NAP);
+    (idle.saturating_sub(EAGER) / 16).min(longest)
 }
 
 /// What has been mirrored of one pair of queues.
@@ -95,6 +46,7 @@ struct Progress {
 
 struct Mirror {
     mailboxes: Arc<Mailboxes>,
+    closing: Arc<AtomicBool>,
     port: Port,
     progress: Vec<Vec<Progress>>,
     ready: Vec<u32>,
@@ -104,7 +56,7 @@ impl Mirror {
     fn run(&mut self) -> Outcome<()> {
         let (mut waiter, mut moved) = (Waiter::new(), Instant::now());
         while !self.port.mesh().has_failed() {
-            let closing = self.mailboxes.closing.load(Acquire);
+            let closing = self.closing.load(Acquire);
             let (sent, received) = (self.send()?, self.receive()?);
             let flushed = self.port.flush()?;
             if sent || received {
@@ -114,7 +66,7 @@ impl Mirror {
                 break;
             } else {
                 waiter.watch(&mut self.port)?;
-                waiter.pause((moved.elapsed().saturating_sub(EAGER) / 16).min(LONGEST_NAP));
+                waiter.pause(nap(moved.elapsed()));
             }
         }
         Ok(())
@@ -132,14 +84,10 @@ impl Mirror {
                 {
                     (progress.credited, moved) = (consumed, true);
                 }
-                let Some(words) = outgoing.posted(progress.sent) else { continue };
-                let len = words[LENGTH_WORD] as usize;
+                let Some((call, len)) = outgoing.posted(progress.sent) else { continue };
                 let slot =
                     outgoing.slot(progress.sent, len).expect("our kernels keep within their slots");
-                let header = Header {
-                    fingerprint: fingerprint_of([words[0], words[1], words[2], words[3]]).0,
-                    tag: index,
-                };
+                let header = Header { fingerprint: call.0, tag: index };
                 // SAFETY: the kernel leaves a posted slot alone until the peer's credit arrives.
                 let payload = unsafe { std::slice::from_raw_parts(slot, len) };
                 if self.port.send(&[peer], &header, payload)? {
@@ -193,17 +141,7 @@ fn deliver(
         incoming.credit().store(header.fingerprint[0] as u32, Release);
         return Some(());
     }
-    // SAFETY: the slot holds the payload, and no kernel reads it before the flags below.
-    unsafe {
-        incoming
-            .slot(*received, payload.len())?
-            .copy_from_nonoverlapping(payload.as_ptr(), payload.len())
-    };
-    let words = words_of(allfold_plan::Fingerprint(header.fingerprint)).into_iter().chain([0; 4]);
-    for (pair, word) in incoming.header(*received).chunks(2).zip(words) {
-        pair[0].store(word, Relaxed);
-        pair[1].store(received.wrapping_add(1), Release);
-    }
+    incoming.post(*received, Fingerprint(header.fingerprint), payload)?;
     *received = received.wrapping_add(1);
     Some(())
 }
@@ -211,7 +149,11 @@ fn deliver(
 pub(crate) struct Proxy {
     mailboxes: Arc<Mailboxes>,
     mesh: Mesh,
+    closing: Arc<AtomicBool>,
+    /// Whether someone has been told "not idle" since the last look at the waits.
+    awaited: AtomicBool,
     thread: Option<JoinHandle<()>>,
+    _pinned: Option<Pinned>,
 }
 
 impl Proxy {
@@ -223,46 +165,66 @@ impl Proxy {
         peers: &[u32],
         links: &mut [Link],
     ) -> Result<Self> {
-        let memory = Pinned::new(gpu, 2 * peers.len() * geometry.mailbox_bytes())?;
-        let mailboxes = Arc::new(Mailboxes {
-            memory,
-            geometry,
-            peers: peers.to_vec(),
-            closing: AtomicBool::new(false),
-        });
+        let pinned = Pinned::new(gpu, Mailboxes::bytes(&geometry, peers.len()))?;
+        let mailboxes =
+            Mailboxes { memory: Pages::clone(&pinned), geometry, peers: peers.to_vec() };
         for (position, &peer) in peers.iter().enumerate() {
-            let address =
-                |outgoing| mailboxes.memory.address + mailboxes.start(position, outgoing) as u64;
+            let address = |outgoing| pinned.address + mailboxes.start(position, outgoing) as u64;
             links[peer as usize] = Link { inbox: address(false), outbox: address(true) };
         }
-        let progress = vec![vec![Progress::default(); geometry.queues() as usize]; peers.len()];
-        let port = Port::open(mesh, Lane::Device)?;
-        let mut mirror =
-            Mirror { mailboxes: Arc::clone(&mailboxes), port, progress, ready: Vec::new() };
+        Self::mirror(mesh, mailboxes, Some(pinned))
+    }
+
+    fn mirror(mesh: &Mesh, mailboxes: Mailboxes, pinned: Option<Pinned>) -> Result<Self> {
+        let queues = vec![Progress::default(); mailboxes.geometry.queues() as usize];
+        let progress = vec![queues; mailboxes.peers.len()];
+        let (mailboxes, closing) = (Arc::new(mailboxes), Arc::new(AtomicBool::new(false)));
+        let mut mirror = Mirror {
+            mailboxes: Arc::clone(&mailboxes),
+            closing: Arc::clone(&closing),
+            port: Port::open(mesh, Lane::Device)?,
+            progress,
+            ready: Vec::new(),
+        };
         // The port has given any failure to the mesh.
         let thread =
             thread::Builder::new().name("allfold-proxy".into()).spawn(move || drop(mirror.run()));
         let thread = thread
             .map_err(|error| allfold_net::Error::system("start the GPU's proxy thread", error))?;
-        Ok(Self { mailboxes, mesh: mesh.clone(), thread: Some(thread) })
+        let (mesh, awaited) = (mesh.clone(), AtomicBool::new(false));
+        Ok(Self { mailboxes, mesh, closing, awaited, thread: Some(thread), _pinned: pinned })
+    }
+
+    /// For each queue, the oldest message that our kernels posted and the peer's have not consumed.
+    fn unconsumed(&self) -> impl Iterator<Item = Wait> {
+        let staying =
+            self.mailboxes.peers.iter().enumerate().filter(|&(_, &peer)| !self.mesh.has_left(peer));
+        staying.flat_map(move |(position, &peer)| {
+            (0..self.mailboxes.geometry.queues()).filter_map(move |index| {
+                let [incoming, outgoing] = self.mailboxes.queues(position, index);
+                let (fingerprint, _) = outgoing.posted(incoming.credit().load(Acquire))?;
+                Some(Wait { fingerprint, peer })
+            })
+        })
     }
 
     /// Whether the peers' kernels have consumed all that ours posted, so that no credit is still to come.
     pub(crate) fn is_idle(&self) -> bool {
-        let mut staying =
-            self.mailboxes.peers.iter().enumerate().filter(|&(_, &peer)| !self.mesh.has_left(peer));
-        staying.all(|(position, _)| {
-            (0..self.mailboxes.geometry.queues()).all(|index| {
-                let [incoming, outgoing] = self.mailboxes.queues(position, index);
-                outgoing.posted(incoming.credit().load(Acquire)).is_none()
-            })
-        })
+        let idle = self.unconsumed().next().is_none();
+        self.awaited.store(!idle, Relaxed);
+        idle
+    }
+
+    /// What holds up a thread that keeps asking [`is_idle`](Self::is_idle). A message that nobody
+    /// waits for may lie for as long as it likes.
+    pub(crate) fn waits(&self) -> Vec<Wait> {
+        if self.awaited.swap(false, Relaxed) { self.unconsumed().collect() } else { Vec::new() }
     }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.mailboxes.closing.store(true, Release);
+        self.closing.store(true, Release);
         self.thread.take().map(JoinHandle::join);
     }
 }

@@ -2,12 +2,13 @@
 
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{env, process, thread};
 
 use allfold::cudarc::driver::result::mem_get_info;
-use allfold::raw::{self, Kind, Operator};
+use allfold::raw::{self, Kind, Operator, Pending};
 use allfold::{Communicator, DataType, Error, ErrorKind};
 use anyhow::{Context, Result, bail, ensure};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::case::Case;
 use crate::ordering::capture;
@@ -126,6 +127,33 @@ pub(crate) fn abort(rank: &mut Rank) -> Result<()> {
         rank.world.barrier()?;
     }
     rank.check(&[SMALL, LARGE])
+}
+
+/// Rank 0 waits for a rank that never calls. That costs it under a twentieth of a core, and the
+/// timeout names the late rank. Between machines it does so for a send that is never received too.
+pub(crate) fn stall(rank: &mut Rank) -> Result<()> {
+    const TIMEOUT: Duration = Duration::from_secs(5);
+    let unreceived = Case::transfer(Kind::Send, 1, 1000);
+    for case in [LARGE].into_iter().chain(env::var_os("NCCL_HOSTID").map(|_| unreceived)) {
+        let builder = Communicator::builder().timeout(Some(TIMEOUT));
+        let world = Pending::split(&rank.world, Some(0), 0, Some(&builder))?.wait(&mut || false)?;
+        let world = world.context("it has a colour")?;
+        if world.rank() == 0 {
+            let (image, before) = (rank.image(&[case]), cpu_time());
+            run(&world, image.calls(rank.arena.base), on(&rank.arena.stream))?;
+            let error = world.wait().err().context("it succeeded")?;
+            let used = cpu_time() - before;
+            ensure!(error.kind() == ErrorKind::Timeout && error.rank() == Some(1), "{error}");
+            ensure!(used < TIMEOUT / 20, "waiting for {case:?} took {used:?} of a core");
+        }
+        rank.world.barrier()?;
+    }
+    Ok(())
+}
+
+fn cpu_time() -> Duration {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Rank 0 lends its input and aborts before the others call. They must fail, not hang or succeed.

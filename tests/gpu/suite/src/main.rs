@@ -41,6 +41,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("disagreement", faults::disagreement),
     ("abort", faults::abort),
     ("abort", faults::abort_behind_a_gate),
+    ("stall", faults::stall),
     ("loan", faults::revoked_loan),
     ("cycles", faults::cycles),
     ("death", faults::death),
