@@ -6,4 +6,5 @@ mod host;
 mod job;
 mod launchers;
 mod scale;
+mod shared_memory;
 mod silence;

@@ -10,7 +10,7 @@ use std::{
 use allfold::{Communicator, Group, ReduceOp};
 
 use crate::{
-    harness::{Placement, Program, SLACK},
+    harness::{Placement, Program, SECOND},
     machine::{pinned_bytes, shell},
 };
 
@@ -46,7 +46,7 @@ fn closing_and_aborting_give_everything_back() {
         }
         let start = Instant::now();
         while held() != before {
-            assert!(start.elapsed() < SLACK, "{:?} is not {before:?}", held());
+            assert!(start.elapsed() < 10 * SECOND, "{:?} is not {before:?}", held());
         }
     });
     program.launch(Placement::Network, 1, "").env("ALLFOLD_TRANSPORT", "rdma").run();

@@ -18,9 +18,9 @@ use allfold::{
     raw::{Kind, Operator},
 };
 
-use crate::harness::{Case, Job, Placement, Program, Random, Rank, now, raise};
+use crate::harness::{Case, Job, Placement, Program, Random, Rank, SECOND, now, raise};
 
-const TIMEOUT: &str = "4s";
+const TIMEOUT: Duration = Duration::from_secs(4);
 const HANG: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +28,17 @@ enum Fault {
     Kill,
     Stop,
     Mismatch,
+}
+
+impl Fault {
+    /// By when every rank is to know of it.
+    fn bound(self) -> Duration {
+        match self {
+            Self::Kill => SECOND,
+            Self::Stop => TIMEOUT + 2 * SECOND,
+            Self::Mismatch => 2 * SECOND,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -117,7 +128,7 @@ type Verdict = Result<Duration, (&'static str, String)>;
 /// fault began.
 fn judge(program: &Program, seed: u64, scenario: &Scenario) -> Option<Verdict> {
     let Scenario { placement, size, fault, culprit, .. } = *scenario;
-    let timeout = if fault == Fault::Stop { TIMEOUT } else { "off" };
+    let timeout = if fault == Fault::Stop { &format!("{TIMEOUT:?}") } else { "off" };
     let mut job = program.launch(placement, size, seed).env("ALLFOLD_TIMEOUT", timeout).start();
     let began = job.until("the fault", |job| {
         let failed = (0..size).find(|rank| job.folder.peek(&format!("error-{rank}")).is_some());
@@ -182,6 +193,7 @@ fn no_hang_no_wrong_success_and_the_culprit_is_named() {
     };
     // Most of a job's time is spent waiting for a timeout.
     thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(work)));
+    let mut is_prompt = true;
     for (fault, mut delays) in delays.into_inner().unwrap() {
         delays.sort();
         let (jobs, median, worst) =
@@ -189,10 +201,12 @@ fn no_hang_no_wrong_success_and_the_culprit_is_named() {
         println!(
             "{fault:?}: {jobs} jobs; all ranks knew after {median:.1?} (median), {worst:.1?} (worst)"
         );
+        // A busy machine can make any one job late.
+        is_prompt &= median < fault.bound();
     }
     let faults = faults.into_inner().unwrap();
     for name in ["hangs", "wrong successes", "culprits not named", "errors with no fault"] {
         println!("{name}: {}", faults.iter().filter(|&&fault| fault == name).count());
     }
-    assert!(faults.is_empty());
+    assert!(faults.is_empty() && is_prompt);
 }

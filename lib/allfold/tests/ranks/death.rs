@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use allfold::{Communicator, ReduceOp};
 
-use crate::harness::{Placement, Program, now, raise};
-
-const SECOND: Duration = Duration::from_secs(1);
+use crate::harness::{Placement, Program, SECOND, assert_within, raise};
 
 #[test]
 fn a_rank_that_is_killed_in_mid_call_is_named() {
@@ -27,14 +25,14 @@ fn a_rank_that_is_killed_in_mid_call_is_named() {
     });
     for placement in [Placement::Shm, Placement::Network, Placement::Hosts("aabb")] {
         for (victim, len) in [(0, 1), (0, 1 << 21), (3, 1), (2, 1 << 21)] {
-            let mut job = program.launch(placement, 4, len).start();
-            (0..4).for_each(|rank| _ = job.report("running", rank));
-            job.signal(victim, libc::SIGKILL);
-            let deadline = now() + SECOND;
-            for rank in (0..4).filter(|&rank| rank != victim) {
-                job.expect_blame(rank, "Remote", victim, deadline);
-                job.expect_success(rank);
-            }
+            let survivors = || (0..4).filter(|&rank| rank != victim);
+            assert_within(SECOND, || {
+                let mut job = program.launch(placement, 4, len).start();
+                (0..4).for_each(|rank| _ = job.report("running", rank));
+                let delay = job.kill(victim, survivors());
+                survivors().for_each(|rank| job.expect_success(rank));
+                delay
+            });
         }
     }
 }
@@ -49,7 +47,7 @@ fn a_rank_that_ends_early_in_any_way_is_named() {
             // Rank 2 waits only for rank 1, and must still learn the real cause.
             return rank.report_error(&world.receive(&mut [0u8], rank.rank - 1).unwrap_err());
         }
-        rank.report("ending", now().as_micros());
+        rank.report_time("ending");
         match &*rank.argument {
             "crash" => raise(libc::SIGILL),
             "exit" => std::process::exit(3),
@@ -60,9 +58,10 @@ fn a_rank_that_ends_early_in_any_way_is_named() {
     });
     for placement in Placement::LINKS {
         for way in ["crash", "exit", "abort", "drop"] {
-            let mut job = program.launch(placement, 3, way).start();
-            let deadline = Duration::from_micros(job.report("ending", 0).parse().unwrap()) + SECOND;
-            (1..3).for_each(|rank| job.expect_blame(rank, "Remote", 0, deadline));
+            assert_within(SECOND, || {
+                let mut job = program.launch(placement, 3, way).start();
+                job.expect_blame(1..3, "Remote", 0) - job.time("ending", 0)
+            });
         }
     }
 }
@@ -76,15 +75,13 @@ fn a_rank_that_dies_while_joining_is_named() {
         }
     });
     for victim in [0, 2] {
-        let mut job = program.launch(Placement::Shm, 4, "").start();
-        (0..3).for_each(|rank| _ = job.report("joining", rank));
-        // Nothing shows when a rank has reached the root, so this leaves ample time for it.
-        std::thread::sleep(2 * SECOND);
-        job.signal(victim, libc::SIGKILL);
-        let deadline = now() + SECOND;
-        for rank in (0..3).filter(|&rank| rank != victim) {
-            job.expect_blame(rank, "Remote", victim, deadline);
-        }
+        assert_within(SECOND, || {
+            let mut job = program.launch(Placement::Network, 4, "").start();
+            (0..3).for_each(|rank| _ = job.report("joining", rank));
+            // Nothing shows when a rank has reached the root, so this leaves ample time for it.
+            std::thread::sleep(2 * SECOND);
+            job.kill(victim, (0..3).filter(|&rank| rank != victim))
+        });
     }
 }
 

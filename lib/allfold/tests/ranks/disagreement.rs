@@ -1,13 +1,13 @@
 //! Ranks that disagree about a call are told so within two seconds, with both sets of arguments.
 
-use std::time::Duration;
+use std::ops::Range;
 
 use allfold::{
     Communicator, DataType, Error,
     raw::{Kind, Operator},
 };
 
-use crate::harness::{Case, Job, Placement, Program, SLACK, assert_contains, now};
+use crate::harness::{Case, Launch, Placement, Program, SECOND, assert_contains, assert_within};
 
 const USUAL: Case = Case {
     kind: Kind::AllReduce,
@@ -38,13 +38,19 @@ fn first_error(world: &Communicator, outcome: allfold::Result<()>) -> Error {
     outcome.and_then(|()| world.barrier()).unwrap_err()
 }
 
+/// Each of `ranks` is told, within two seconds of the last one's call.
 #[track_caller]
-fn expect_disagreement(job: &mut Job, rank: usize, parts: &[&str]) {
-    let start = Duration::from_micros(job.report("calling", rank).parse().unwrap());
-    let error = job.error(rank);
-    assert_eq!(error.kind, "Disagreement", "rank {rank}: {error:?}");
-    assert_contains(&error.message, parts);
-    assert!(error.time < start + Duration::from_secs(2) + SLACK);
+fn expect_disagreement(launch: impl Fn() -> Launch, ranks: Range<usize>, parts: &[&str]) {
+    assert_within(2 * SECOND, || {
+        let mut job = launch().start();
+        let start = ranks.clone().map(|rank| job.time("calling", rank)).max().unwrap();
+        let errors: Vec<_> = ranks.clone().map(|rank| job.error(rank)).collect();
+        for error in &errors {
+            assert_eq!(error.kind, "Disagreement", "{errors:#?}");
+            assert_contains(&error.message, parts);
+        }
+        errors.iter().map(|error| error.time).max().unwrap() - start
+    });
 }
 
 #[test]
@@ -54,7 +60,7 @@ fn every_argument_is_compared() {
         let world = rank.join();
         (0..5).for_each(|_| world.barrier().unwrap());
         rank.meet("ready");
-        rank.report("calling", now().as_micros());
+        rank.report_time("calling");
         let outcome = if rank.rank == 2 { last } else { most }.run(&world);
         let error = first_error(&world, outcome.map(|right| assert!(right, "a wrong success")));
         assert_eq!(error.kind().nccl_code(), 5);
@@ -62,10 +68,8 @@ fn every_argument_is_compared() {
     });
     for placement in Placement::LINKS {
         for (index, (.., [most, last])) in DISAGREEMENTS.into_iter().enumerate() {
-            let mut job = program.launch(placement, 3, index).start();
-            (0..3).for_each(|rank| {
-                expect_disagreement(&mut job, rank, &["call 5", "rank 2 (", most, last])
-            });
+            let parts = ["call 5", "rank 2 (", most, last];
+            expect_disagreement(|| program.launch(placement, 3, index), 0..3, &parts);
         }
     }
 }
@@ -76,7 +80,7 @@ fn a_receive_must_be_as_long_as_its_send() {
         let (world, len) = (rank.join(), rank.argument.parse::<usize>().unwrap());
         let mut memory = vec![7u8; len + 64];
         rank.meet("ready");
-        rank.report("calling", now().as_micros());
+        rank.report_time("calling");
         let error = match rank.rank {
             0 => first_error(&world, world.send(&[1u8; 100], 1)),
             _ => world.receive(&mut memory[..len], 0).unwrap_err(),
@@ -86,9 +90,8 @@ fn a_receive_must_be_as_long_as_its_send() {
     });
     for placement in Placement::LINKS {
         for len in [0, 99, 101, 5 << 20] {
-            let mut job = program.launch(placement, 2, len).start();
             let parts = ["of 100 bytes", &format!("of {len} bytes")];
-            (0..2).for_each(|rank| expect_disagreement(&mut job, rank, &parts));
+            expect_disagreement(|| program.launch(placement, 2, len), 0..2, &parts);
         }
     }
 }
@@ -99,7 +102,7 @@ fn it_is_found_when_the_other_rank_has_moved_on_or_left() {
         let world = rank.join();
         if rank.rank == 2 {
             (0..2).for_each(|other| _ = rank.wait_for("done", other));
-            rank.report("calling", now().as_micros());
+            rank.report_time("calling");
             return rank.report_error(&Case { root: 1, ..BROADCAST }.run(&world).unwrap_err());
         }
         (0..2).for_each(|_| BROADCAST.check(&world));
@@ -111,8 +114,8 @@ fn it_is_found_when_the_other_rank_has_moved_on_or_left() {
     });
     for placement in Placement::LINKS {
         for way in ["moved on", "left"] {
-            let mut job = program.launch(placement, 3, way).start();
-            expect_disagreement(&mut job, 2, &["call 0", "root 0", "root 1"]);
+            let parts = ["call 0", "root 0", "root 1"];
+            expect_disagreement(|| program.launch(placement, 3, way), 2..3, &parts);
         }
     }
 }

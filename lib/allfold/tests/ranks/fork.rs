@@ -11,7 +11,7 @@ use std::{
 
 use allfold::{Communicator, ErrorKind, Group, HostBuffer, ReduceOp};
 
-use crate::harness::{Placement, Program, now};
+use crate::harness::{Placement, Program, SECOND, assert_within};
 
 const LEN: usize = 1 << 18;
 
@@ -125,10 +125,12 @@ fn a_living_child_does_not_hide_its_parents_death() {
         rank.linger();
     });
     for placement in Placement::LINKS {
-        let mut job = program.launch(placement, 2, "").start();
-        job.report("forked", 0);
-        job.signal(0, libc::SIGKILL);
-        job.expect_blame(1, "Remote", 0, now() + Duration::from_secs(1));
-        job.report("outlived", 0);
+        assert_within(SECOND, || {
+            let mut job = program.launch(placement, 2, "").start();
+            job.report("forked", 0);
+            let delay = job.kill(0, [1]);
+            job.report("outlived", 0);
+            delay
+        });
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use allfold::{Communicator, ErrorKind, Group, HostBuffer, ReduceOp};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::harness::{Case, Placement, Program, Random, Rank, SLACK, assert_contains};
+use crate::harness::{Case, Placement, Program, Random, Rank, SECOND, assert_contains};
 
 fn work(rank: &Rank) -> Communicator {
     let (world, mut random) = (rank.join(), Random(4));
@@ -176,7 +176,7 @@ fn a_thousand_communicators_leave_descriptors_threads_and_mappings_flat() {
         (0..1000).for_each(cycle);
         let start = Instant::now();
         while held() != before {
-            assert!(start.elapsed() < SLACK, "{:?} is not {before:?}", held());
+            assert!(start.elapsed() < 10 * SECOND, "{:?} is not {before:?}", held());
             thread::sleep(Duration::from_millis(10));
         }
         // The C library keeps a few arenas and stacks for threads to come.

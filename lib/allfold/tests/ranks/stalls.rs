@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use allfold::{Communicator, ReduceOp};
 
-use crate::harness::{Placement, Program, assert_contains, now, raise};
+use crate::harness::{Placement, Program, SECOND, assert_contains, assert_within, raise};
 
 #[test]
 fn a_late_rank_is_named_in_a_warning_and_the_call_still_succeeds() {
@@ -46,28 +46,28 @@ fn a_stopped_or_late_rank_is_named_at_the_timeout() {
             (way == "stopped").then(|| raise(libc::SIGSTOP));
             rank.linger();
         }
-        rank.report("calling", now().as_micros());
+        rank.report_time("calling");
         rank.report_error(&world.barrier().unwrap_err());
     });
     let ways = [(0, "stopped", "does not answer"), (3, "late", "last reached call 0")];
-    let launch = |placement, (culprit, way, _)| {
-        program
-            .launch(placement, 4, format!("{culprit} {way}"))
-            .env("ALLFOLD_TIMEOUT", "5s")
-            .start()
-    };
-    let jobs = Placement::LINKS.map(|placement| ways.map(|way| (launch(placement, way), way)));
-    for (mut job, (culprit, _, words)) in jobs.into_iter().flatten() {
+    let run = |placement, (culprit, way, words)| {
+        let launch = program.launch(placement, 4, format!("{culprit} {way}"));
+        let mut job = launch.env("ALLFOLD_TIMEOUT", "5s").start();
         let others = || (0..4).filter(|&rank| rank != culprit);
-        let first = others().map(|rank| job.report("calling", rank).parse().unwrap()).min();
-        let timeout = Duration::from_micros(first.unwrap()) + Duration::from_secs(5);
-        for rank in others() {
-            job.expect_blame(rank, "Timeout", culprit, timeout + Duration::from_secs(2));
-            let error = job.error(rank);
+        let timeout = others().map(|rank| job.time("calling", rank)).min().unwrap() + 5 * SECOND;
+        for error in others().map(|rank| job.error(rank)) {
             assert_contains(&error.message, &["ALLFOLD_TIMEOUT", "call 1 (barrier)", words]);
             assert!(error.time >= timeout);
         }
-    }
+        job.expect_blame(others(), "Timeout", culprit) - timeout
+    };
+    thread::scope(|scope| {
+        for (placement, way) in
+            Placement::LINKS.into_iter().flat_map(|it| ways.map(|way| (it, way)))
+        {
+            scope.spawn(move || assert_within(2 * SECOND, || run(placement, way)));
+        }
+    });
 }
 
 #[test]

@@ -10,7 +10,7 @@ use allfold::{
     raw::{self, Kind, Memory, Operator, Pending},
 };
 
-use crate::harness::{Case, Placement, Program, SLACK};
+use crate::harness::{Case, Placement, Program, SECOND, assert_within};
 
 #[test]
 fn one_thread_joins_splits_and_drives_all_ranks() {
@@ -66,7 +66,7 @@ fn abort_ends_every_kind_of_wait_without_the_peers_help() {
             rank.linger();
         }
         rank.wait_for("stopped", 1);
-        let start = thread::scope(|scope| {
+        thread::scope(|scope| {
             let waits = [
                 scope.spawn(|| world.receive(&mut [0u8], 1)),
                 scope.spawn(|| world.send(&vec![0u8; 100 << 20], 1)),
@@ -74,37 +74,39 @@ fn abort_ends_every_kind_of_wait_without_the_peers_help() {
                 scope.spawn(|| world.duplicate().map(drop)),
             ];
             thread::sleep(Duration::from_millis(200));
-            let start = Instant::now();
+            rank.report_time("aborting");
             world.abort();
             waits.into_iter().for_each(|it| assert_eq!(it.join().unwrap(), Err(Error::Aborted)));
-            start
         });
         world.abort();
         assert_eq!([world.barrier(), world.status()], [Err(Error::Aborted), Err(Error::Aborted)]);
         drop(world);
-        assert!(start.elapsed() < Duration::from_secs(1) + SLACK);
+        rank.report_time("freed");
     });
     for placement in Placement::LINKS {
-        let mut job = program.launch(placement, 2, "").start();
-        (0..2).for_each(|rank| _ = job.report("joined", rank));
-        job.signal(1, libc::SIGSTOP);
-        job.folder.put("stopped-1", b"");
-        job.expect_success(0);
+        assert_within(SECOND, || {
+            let mut job = program.launch(placement, 2, "").start();
+            (0..2).for_each(|rank| _ = job.report("joined", rank));
+            job.signal(1, libc::SIGSTOP);
+            job.folder.put("stopped-1", b"");
+            job.expect_success(0);
+            job.time("freed", 0) - job.time("aborting", 0)
+        });
     }
 }
 
 #[test]
 fn a_join_can_be_interrupted_and_cancelled() {
-    Program::new(|_| {
+    let cancel = || {
         let pending = Pending::join(&Builder::default(), &UniqueId::new().unwrap(), 0, 2).unwrap();
         assert_eq!(pending.wait(&mut || true).err(), Some(Error::Interrupted));
         assert!(!pending.is_ready());
         let start = Instant::now();
         pending.cancel();
         assert_eq!(pending.wait(&mut || false).err(), Some(Error::Aborted));
-        assert!(start.elapsed() < Duration::from_secs(1) + SLACK);
-    })
-    .run_alone();
+        start.elapsed()
+    };
+    Program::new(|_| assert_within(SECOND, cancel)).run_alone();
 }
 
 #[test]

@@ -11,7 +11,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::{Folder, IDENTITY, SLACK, assert_contains, folder::PATIENCE};
+use super::{Folder, IDENTITY, assert_contains, folder::PATIENCE, now};
 
 pub(super) const FINISHED: &str = "the ranks of this process have finished";
 
@@ -146,6 +146,10 @@ impl Job {
         self.until(key, |job| job.folder.peek(&format!("{key}-{rank}")))
     }
 
+    pub(crate) fn time(&mut self, key: &str, rank: usize) -> Duration {
+        Duration::from_micros(self.report(key, rank).parse().unwrap())
+    }
+
     pub(crate) fn error(&mut self, rank: usize) -> Reported {
         let report = self.report("error", rank);
         let [time, kind, rank, message] = report.splitn(4, '\n').collect::<Vec<_>>()[..] else {
@@ -156,20 +160,34 @@ impl Job {
         Reported { time, kind: kind.into(), rank, message: message.into() }
     }
 
-    /// Checks that `rank` got an error of this kind by `deadline`, naming the culprit's process.
+    /// Checks that each of `ranks` got an error of this kind, naming the culprit's process. Returns
+    /// the time at which the last one did.
     #[track_caller]
     pub(crate) fn expect_blame(
         &mut self,
-        rank: usize,
+        ranks: impl IntoIterator<Item = usize>,
         kind: &str,
         culprit: usize,
-        deadline: Duration,
-    ) {
-        let error = self.error(rank);
-        assert_eq!((&*error.kind, error.rank), (kind, Some(culprit)), "rank {rank}: {error:?}");
+    ) -> Duration {
         let process = format!("process {})", self.pid(culprit));
-        assert_contains(&error.message, &[&format!("rank {culprit} (host "), &process]);
-        assert!(error.time < deadline + SLACK, "rank {rank} was told late: {error:?}");
+        let errors: Vec<_> = ranks.into_iter().map(|rank| self.error(rank)).collect();
+        for error in &errors {
+            assert_eq!((&*error.kind, error.rank), (kind, Some(culprit)), "{errors:#?}");
+            assert_contains(&error.message, &[&format!("rank {culprit} (host "), &process]);
+        }
+        errors.iter().map(|error| error.time).max().unwrap()
+    }
+
+    /// Kills `victim`, checks that each of `ranks` names it, and returns how long that took.
+    #[track_caller]
+    pub(crate) fn kill(
+        &mut self,
+        victim: usize,
+        ranks: impl IntoIterator<Item = usize>,
+    ) -> Duration {
+        let start = now();
+        self.signal(victim, libc::SIGKILL);
+        self.expect_blame(ranks, "Remote", victim).saturating_sub(start)
     }
 
     /// Waits for `ready`, but not once a rank has failed an assertion.

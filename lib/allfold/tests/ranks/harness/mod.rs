@@ -20,8 +20,7 @@ pub(crate) use self::{
     job::{Job, Launch, Placement},
 };
 
-/// What a bound on a time is stretched by, so that it holds on a machine that is overloaded.
-pub(crate) const SLACK: Duration = Duration::from_secs(8);
+pub(crate) const SECOND: Duration = Duration::from_secs(1);
 
 const IDENTITY: &str = "RANKS_TEST_IDENTITY";
 
@@ -57,6 +56,11 @@ impl Rank {
     pub(crate) fn meet(&self, key: &str) {
         self.report(key, "");
         (0..self.size).for_each(|rank| _ = self.wait_for(key, rank));
+    }
+
+    /// Reports the time for [`Job::time`].
+    pub(crate) fn report_time(&self, key: &str) {
+        self.report(key, now().as_micros());
     }
 
     /// Reports an error for [`Job::error`].
@@ -125,6 +129,14 @@ impl Program {
 /// A time that processes can compare.
 pub(crate) fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap()
+}
+
+/// Checks that the delay which `run` returns is under `bound`. A busy machine can make any one run
+/// late, so a late one is repeated.
+#[track_caller]
+pub(crate) fn assert_within(bound: Duration, mut run: impl FnMut() -> Duration) {
+    let late: Vec<_> = (0..5).map(|_| run()).take_while(|&delay| delay >= bound).collect();
+    assert!(late.len() < 5, "every run took over {bound:?}: {late:?}");
 }
 
 /// Sends this process a signal.
