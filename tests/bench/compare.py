@@ -75,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
     gpu("--library", type=existing, default=str(TARGET / "release/libnccl.so"), help="allfold's")
     gpu("--nccl", type=existing, action="append", required=True, help="NVIDIA's, 2.30 or later")
     gpu("--program", type=existing, help="nccl_abi_bench, if it is built already")
-    for mode, option, rounds, limit in (("host", host, 3, 300), ("gpu", gpu, 1, 60)):
+    for mode, option, rounds, limit in (("host", host, 5, 300), ("gpu", gpu, 1, 60)):
         rows = ", ".join(name for name, setting in SETTINGS.items() if setting.mode == mode)
         option("--rows", type=words, default=[], help=f"some of {rows}; add :N for N ranks")
         option("--collectives", type=choice_of(*COLLECTIVES), default="all-reduce", help="or all")
@@ -83,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
             "--types", type=choice_of(*TYPE_SIZES), default="float32", help="or bfloat16, or all"
         )
         option("--sizes", type=words, default=[], help="as in 8,1K,16M (default: the row's)")
-        option("--rounds", type=positive, default=rounds, help="turns, of which the median counts")
+        option("--rounds", type=positive, default=rounds, help="turns, of which the best counts")
         option("--timeout", type=positive, default=limit, help="seconds for one program's turn")
         option("--out", type=Path, default=TARGET / "bench", help=f"gets {mode}.md, .json and .svg")
         option("--shared-network", action="store_true", help="make no network namespace")

@@ -14,6 +14,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 LAYERS, WIDTH, ROUNDS = 8, 2048, 5
 # A CPU needs a small batch for communication to dominate, and fewer steps to fill a round.
@@ -25,6 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["nccl", "gloo", "allfold"])
     parser.add_argument("device", choices=["cuda", "cpu"])
+    parser.add_argument("--floor", action="store_true", help="exchange no gradients")
     args = parser.parse_args()
     if args.backend == "allfold":
         importlib.import_module("allfold.torch")
@@ -37,6 +39,8 @@ def main() -> None:
     model = torch.nn.parallel.DistributedDataParallel(
         layers.to(args.device), gradient_as_bucket_view=True
     )
+    if args.floor:
+        model.register_comm_hook(None, noop_hook)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     batch = torch.randn(BATCH[args.device], WIDTH, device=args.device)
 
@@ -59,7 +63,7 @@ def main() -> None:
 
     timed_round()
     seconds = statistics.median(timed_round() for _ in range(ROUNDS))
-    if largest(checksum()) != -largest(-checksum()):
+    if not args.floor and largest(checksum()) != -largest(-checksum()):
         raise SystemExit("the ranks' weights differ")
     if dist.get_rank() == 0:
         print(f"step_ms {1000 * seconds:.2f}")

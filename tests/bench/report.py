@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import shlex
 from dataclasses import dataclass, field
-from statistics import median
 
 from cases import Case, size_text
 from contender import Contender, Outcome
@@ -13,7 +12,11 @@ from contender import Contender, Outcome
 
 @dataclass
 class Series:
-    """One contender's rounds in one case. Figures are medians, and one failed round voids them."""
+    """One contender's rounds in one case. The best counts, and one failed round voids them all.
+
+    A virtual machine's cores share a cache in one second and not in the next, which doubles times.
+    A median would set one contender's good luck against another's bad.
+    """
 
     contender: Contender
     rounds: list[Outcome] = field(default_factory=list)
@@ -27,13 +30,13 @@ class Series:
         if self.error or not self.rounds:
             return {}
         return {
-            size: median(it.micros[size] for it in self.rounds) for size in self.rounds[0].micros
+            size: min(it.micros[size] for it in self.rounds) for size in self.rounds[0].micros
         }
 
     @property
     def init_ms(self) -> float | None:
         times = [outcome.init_ms for outcome in self.rounds if outcome.init_ms is not None]
-        return median(times) if times and not self.error else None
+        return min(times) if times and not self.error else None
 
 
 @dataclass
