@@ -34,10 +34,7 @@ impl<'a, T: Element> Draft<'a, T> {
         stream: Option<&'a CudaStream>,
         kind: Kind,
     ) -> Self {
-        let (operator, scalar) = ReduceOp::<T>::Sum.parts();
-        let (input, output) = (ptr::null(), ptr::null_mut());
-        let call =
-            Call { kind, input, output, count: 0, data_type: T::TYPE, operator, scalar, rank: 0 };
+        let call = Call { kind, data_type: T::TYPE, ..Call::BARRIER };
         Self { communicator, stream, call, element: PhantomData }
     }
 

@@ -7,8 +7,8 @@ use std::{
 };
 
 use allfold::{
-    Communicator, DataType,
-    raw::{self, Call, Kind, Memory, Operator, Scalar, Stream},
+    Communicator,
+    raw::{self, Call, Kind, Memory, Scalar, Stream},
 };
 
 use crate::{
@@ -62,18 +62,8 @@ calls! {
 }
 
 pub(crate) fn barrier(comm: ncclComm_t) -> Result {
-    let call = Call {
-        kind: Kind::Barrier,
-        input: ptr::null(),
-        output: ptr::null_mut(),
-        count: 0,
-        data_type: DataType::Uint8,
-        operator: Operator::Sum,
-        scalar: Scalar::UNUSED,
-        rank: 0,
-    };
     // SAFETY: a barrier has no buffers.
-    unsafe { dispatch(handle::find(comm)?, call, Memory::Host) }
+    unsafe { dispatch(handle::find(comm)?, Call::BARRIER, Memory::Host) }
 }
 
 #[inline]

@@ -1,8 +1,8 @@
 //! Prints what an all-reduce asks of 1,024 ranks in several placements, beside a ring's needs.
 
-use allfold_fold::{DataType, Operator};
+use allfold_fold::DataType;
 use allfold_plan::simulator::Traffic;
-use allfold_plan::{Call, Kind, Profile, Scalar, Topology};
+use allfold_plan::{Call, Kind, Profile, Topology};
 
 const RANKS: u32 = 1024;
 const MIB: f64 = (1 << 20) as f64;
@@ -25,13 +25,9 @@ fn main() {
         ] {
             let call = Call {
                 kind: Kind::AllReduce,
-                input: std::ptr::null(),
-                output: std::ptr::null_mut(),
                 count: bytes / data_type.size(),
                 data_type,
-                operator: Operator::Sum,
-                scalar: Scalar::UNUSED,
-                rank: 0,
+                ..Call::BARRIER
             };
             let Traffic {
                 algorithm,

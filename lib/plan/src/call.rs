@@ -49,16 +49,19 @@ impl Kind {
     ];
 
     /// Whether elements are combined, so that type and operator matter.
+    #[inline]
     pub const fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
     }
 
     /// Whether [`Call::rank`] is a root.
+    #[inline]
     pub const fn has_root(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
     }
 
     /// Whether this is a send or a receive, so that [`Call::rank`] is a peer.
+    #[inline]
     pub const fn is_transfer(self) -> bool {
         matches!(self, Self::Send | Self::Receive)
     }
@@ -148,6 +151,18 @@ pub struct Call {
 impl Call {
     /// A block holds fewer bytes than this, so that its size fits a [`crate::Fingerprint`].
     pub const BYTE_LIMIT: u64 = 1 << 48;
+
+    /// A barrier. With no buffers and no count, it is also the base that other calls are spelt on.
+    pub const BARRIER: Self = Self {
+        kind: Kind::Barrier,
+        input: std::ptr::null(),
+        output: std::ptr::null_mut(),
+        count: 0,
+        data_type: DataType::Uint8,
+        operator: Operator::Sum,
+        scalar: Scalar::UNUSED,
+        rank: 0,
+    };
 
     /// Bytes in one block.
     #[inline]

@@ -90,20 +90,15 @@ impl fmt::Display for Fingerprint {
 
 #[cfg(test)]
 mod tests {
-    use std::ptr;
 
     use super::*;
-    use crate::Scalar;
 
     const REDUCE: Call = Call {
         kind: Kind::Reduce,
-        input: ptr::null(),
-        output: ptr::null_mut(),
         count: 8,
         data_type: DataType::Float32,
-        operator: Operator::Sum,
-        scalar: Scalar::UNUSED,
         rank: 2,
+        ..Call::BARRIER
     };
 
     fn of(call: Call) -> Fingerprint {

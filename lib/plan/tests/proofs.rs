@@ -1,10 +1,8 @@
 //! The simulator proves every algorithm, and is itself shown to catch broken ones.
 
-use allfold_fold::{DataType, Operator};
+use allfold_fold::DataType;
 use allfold_plan::simulator::{Flaw, Links, Traffic, Trial, prove};
-use allfold_plan::{
-    Algorithm, Call, Kind, Limits, Place, Plan, Profile, Request, Scalar, Topology,
-};
+use allfold_plan::{Algorithm, Call, Kind, Limits, Place, Plan, Profile, Request, Topology};
 
 const TRIAL: Trial =
     Trial { links: Links::Host, count: 64, in_place: false, lends: false, reversed: false };
@@ -24,17 +22,7 @@ fn placed(ranks: u32, node_of: impl Fn(u32) -> u32) -> Topology {
 }
 
 fn call(kind: Kind, count: usize, data_type: DataType) -> Call {
-    let (input, output) = (std::ptr::null(), std::ptr::null_mut());
-    Call {
-        kind,
-        input,
-        output,
-        count,
-        data_type,
-        operator: Operator::Sum,
-        scalar: Scalar::UNUSED,
-        rank: 0,
-    }
+    Call { kind, count, data_type, ..Call::BARRIER }
 }
 
 /// Proves every algorithm of every collective, with roots and options that vary with the rank count.

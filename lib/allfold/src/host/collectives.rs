@@ -19,6 +19,7 @@ pub(super) const STREAM: usize = 0;
 
 pub(super) struct Collectives {
     port: Port,
+    cache_bytes: usize,
     planner: Planner,
     workspace: Workspace,
     exchange: Exchange,
@@ -31,7 +32,7 @@ pub(super) struct Collectives {
 unsafe impl Send for Collectives {}
 
 impl Collectives {
-    pub(super) fn new(port: Port) -> Self {
+    pub(super) fn new(port: Port, cache_bytes: usize) -> Self {
         let mesh = port.mesh();
         let topology = Topology::new((0..mesh.size()).map(|rank| mesh.peer(rank).node));
         let profile = profile(&topology, port.is_crowded());
@@ -39,6 +40,7 @@ impl Collectives {
             planner: Planner::new(mesh.rank(), topology, profile),
             exchange: Exchange::new(mesh),
             port,
+            cache_bytes,
             workspace: Workspace::default(),
             current: None,
             stall: Stall::default(),
@@ -83,10 +85,10 @@ impl Collectives {
         fingerprint: Fingerprint,
         steps_taken: usize,
     ) -> Outcome<bool> {
-        let Self { port, planner, workspace, .. } = self;
+        let Self { port, cache_bytes, planner, workspace, .. } = self;
         let plan = planner.plan(call);
         // SAFETY: the caller's promise.
-        let mut run = unsafe { Run::new(call, fingerprint, plan, port) };
+        let mut run = unsafe { Run::new(call, fingerprint, plan, port, *cache_bytes) };
         run.skip(steps_taken, plan);
         let mut waiter = Waiter::new();
         // An exchange that stopped half-way has already waited for as long as is brief.
@@ -123,7 +125,7 @@ impl Work for Collectives {
         {
             let plan = Arc::clone(self.planner.plan(&call));
             // SAFETY: the promise made to `push`.
-            let run = unsafe { Run::new(&call, fingerprint, &plan, &self.port) };
+            let run = unsafe { Run::new(&call, fingerprint, &plan, &self.port, self.cache_bytes) };
             self.current = Some((plan, run));
         }
         let Some((plan, run)) = &mut self.current else { return Ok(false) };

@@ -25,9 +25,6 @@ pub(crate) use ledger::Wait;
 use transfers::Transfers;
 pub(crate) use waiting::wait;
 
-/// An output of this size would push itself out of the cache, so it is written around it.
-const STREAM_FROM_BYTES: usize = 4 << 20;
-
 /// Names an operation that has been started.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ticket {
@@ -68,15 +65,16 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    /// Collective.
-    pub(crate) fn open(mesh: &Mesh) -> allfold_net::Result<Self> {
+    /// Collective. An output of `cache_bytes` would push itself out of the cache, so it is written
+    /// around it.
+    pub(crate) fn open(mesh: &Mesh, cache_bytes: Option<usize>) -> allfold_net::Result<Self> {
+        let collectives = Port::open(mesh, allfold_net::Lane::Collective)?;
+        let transfers = Port::open(mesh, allfold_net::Lane::Transfer)?;
+        let cache_bytes = cache_bytes.unwrap_or(profile::cache_bytes(collectives.is_crowded()));
         Ok(Self {
             mesh: mesh.clone(),
-            collectives: Lane::new(Collectives::new(Port::open(
-                mesh,
-                allfold_net::Lane::Collective,
-            )?)),
-            transfers: Lane::new(Transfers::new(Port::open(mesh, allfold_net::Lane::Transfer)?)),
+            collectives: Lane::new(Collectives::new(collectives, cache_bytes)),
+            transfers: Lane::new(Transfers::new(transfers, cache_bytes)),
             finished: Finished::new(transfers::streams(mesh.size())),
             ledger: Ledger::new(),
         })
@@ -93,18 +91,17 @@ impl Executor {
         if self.finished.includes(ticket) {
             return Ok(());
         }
-        wait(&[(self, ticket)], &mut || false).map(drop).map_err(|(_, failure)| failure)
+        wait([(self, ticket)], &mut || false).map(drop).map_err(|(_, failure)| failure)
     }
 
-    /// Starts a call, and does what needs no waiting.
+    /// Queues a call, which moves at the next test or wait.
     ///
     /// # Safety
     /// As for [`run`](Self::run). The buffers stay valid until the call is seen to have finished or
     /// failed, or the executor is closed.
     pub(crate) unsafe fn start(&self, call: &Call) -> Outcome<Ticket> {
         // SAFETY: the caller's promise.
-        let ticket = unsafe { self.submit(call, false) }?;
-        self.test(ticket).map(|_| ticket)
+        unsafe { self.submit(call, false) }
     }
 
     /// Gives every pending operation a turn, and says whether this one has finished.

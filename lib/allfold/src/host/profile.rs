@@ -2,6 +2,11 @@
 
 use allfold_plan::{Profile, Topology};
 
+/// The cache that a rank can count on, unless a setting says. Ranks need not agree on it.
+pub(super) const fn cache_bytes(crowded: bool) -> usize {
+    if crowded { 1 << 20 } else { 4 << 20 }
+}
+
 /// `crowded` is the same on all ranks of one node, and counts only if there is no other.
 pub(super) fn profile(topology: &Topology, crowded: bool) -> Profile {
     let mut profile = Profile::HOST;
@@ -11,9 +16,11 @@ pub(super) fn profile(topology: &Topology, crowded: bool) -> Profile {
     if crowded {
         // A message arrives when its receiver next gets a core.
         profile.mapped.latency = 2000.0;
+        // The rounds of several ranks must fit one core's share of the cache.
+        profile.limits.round_bytes = 512 << 10;
     } else {
         // With no system call to pay for, short messages are better: a round stays in the cache.
-        profile.limits.message_bytes = 64 << 10;
+        profile.limits.message_bytes = if topology.ranks() == 2 { 128 << 10 } else { 64 << 10 };
     }
     if topology.ranks() == 2 {
         // One exchange moves no more bytes between two ranks than a split does, and no result, so
@@ -30,15 +37,15 @@ mod tests {
     use allfold_plan::{Algorithm, Call, Kind, Planner};
 
     use super::*;
-    use crate::host::tests::BARRIER;
 
     #[test]
     fn two_ranks_exchange_up_to_8_mib_and_split_above() {
         for crowded in [false, true] {
             let topology = Topology::new([0, 0]);
             let mut planner = Planner::new(0, topology.clone(), profile(&topology, crowded));
-            let mut algorithm =
-                |count| planner.plan(&Call { kind: Kind::AllReduce, count, ..BARRIER }).algorithm;
+            let mut algorithm = |count| {
+                planner.plan(&Call { kind: Kind::AllReduce, count, ..Call::BARRIER }).algorithm
+            };
             assert!(matches!(algorithm(8 << 20), Algorithm::Tree { .. }));
             assert!(matches!(algorithm(16 << 20), Algorithm::Split { .. }));
         }

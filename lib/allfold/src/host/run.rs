@@ -10,7 +10,7 @@ use allfold_fold::{Reduction, Source, copy};
 use allfold_net::{Cause, Header, Outcome, Port};
 use allfold_plan::{Action, Call, Extent, Fingerprint, Place, Plan, Scalar, Schedule, Step};
 
-use super::{Progress, STREAM_FROM_BYTES, inbound::Expected, outbound::Outbound};
+use super::{Progress, inbound::Expected, outbound::Outbound};
 
 /// A run gives others their turn, and looks for a failure, after this many iterations of its plan.
 const ITERATIONS_PER_TURN: usize = 4;
@@ -51,6 +51,7 @@ impl Run {
         fingerprint: Fingerprint,
         plan: &Plan,
         port: &Port,
+        cache_bytes: usize,
     ) -> Self {
         let (rank, ranks) = (port.mesh().rank(), port.mesh().size());
         let (read, written) = call.buffer_bytes(rank, ranks);
@@ -66,7 +67,7 @@ impl Run {
             schedule: plan.schedule(call),
             lends_input: plan.lends_in_place || !in_place,
             // In place, reading the input has already brought the lines in.
-            streams: written >= STREAM_FROM_BYTES && !(in_place && read >= written),
+            streams: written >= cache_bytes && !(in_place && read >= written),
             iteration: 0,
             step: 0,
         }

@@ -8,7 +8,7 @@ use allfold_net::{Header, Outcome, Port};
 use allfold_plan::{Call, Fingerprint, Kind, Memory};
 
 use super::{
-    Progress, STREAM_FROM_BYTES, Ticket, collectives,
+    Progress, Ticket, collectives,
     inbound::{Expected, disagreement},
     lane::{Finished, Work},
     ledger::{Stall, Wait},
@@ -35,6 +35,8 @@ pub(super) const fn streams(ranks: u32) -> usize {
 struct Transfer {
     call: Call,
     fingerprint: Fingerprint,
+    /// Whether a receive's output goes around the cache.
+    streams: bool,
     parts: u32,
     moved_bytes: usize,
     stall: Stall,
@@ -92,10 +94,9 @@ impl Transfer {
     fn receive_part(&self, port: &mut Port, header: Header) -> Outcome<Option<usize>> {
         let expected =
             Expected { peer: self.call.rank, header, bytes: self.left().min(1)..=self.left() };
-        let streaming = self.call.block_bytes() >= STREAM_FROM_BYTES;
         // SAFETY: the output has room for what is left, and the place changes only between parts.
         unsafe {
-            expected.receive(port, self.call.output.wrapping_add(self.moved_bytes), streaming)
+            expected.receive(port, self.call.output.wrapping_add(self.moved_bytes), self.streams)
         }
     }
 }
@@ -109,6 +110,7 @@ struct Stream {
 
 pub(super) struct Transfers {
     port: Port,
+    cache_bytes: usize,
     streams: Vec<Stream>,
     /// The streams whose queues are not empty.
     active: Vec<usize>,
@@ -118,9 +120,9 @@ pub(super) struct Transfers {
 unsafe impl Send for Transfers {}
 
 impl Transfers {
-    pub(super) fn new(port: Port) -> Self {
+    pub(super) fn new(port: Port, cache_bytes: usize) -> Self {
         let streams = (0..streams(port.mesh().size())).map(|_| Stream::default()).collect();
-        Self { port, streams, active: Vec::new() }
+        Self { port, cache_bytes, streams, active: Vec::new() }
     }
 
     /// # Safety
@@ -138,6 +140,7 @@ impl Transfers {
         stream.queue.push_back(Transfer {
             call: *call,
             fingerprint,
+            streams: call.block_bytes() >= self.cache_bytes,
             parts: 0,
             moved_bytes: 0,
             stall: Stall::default(),
@@ -153,9 +156,9 @@ impl Transfers {
     /// Copies the oldest send to this rank itself into its oldest receive from itself, if both are there.
     fn pair_with_self(&mut self, finished: &Finished) -> Outcome<bool> {
         let rank = self.port.mesh().rank();
-        let pair = [Kind::Send, Kind::Receive].map(|kind| stream_of(kind, rank));
-        let [Some(send), Some(receive)] = pair.map(|stream| self.streams[stream].queue.front())
-        else {
+        let pair = [stream_of(Kind::Send, rank), stream_of(Kind::Receive, rank)];
+        let oldest = |stream: usize| self.streams[stream].queue.front();
+        let (Some(send), Some(receive)) = (oldest(pair[0]), oldest(pair[1])) else {
             return Ok(false);
         };
         if send.fingerprint != receive.fingerprint {
@@ -173,7 +176,7 @@ impl Transfers {
             match source.addr().abs_diff(destination.addr()) {
                 _ if bytes == 0 => {}
                 distance if distance < bytes => source.copy_to(destination, bytes),
-                _ => allfold_fold::copy(source, destination, bytes, bytes >= STREAM_FROM_BYTES),
+                _ => allfold_fold::copy(source, destination, bytes, receive.streams),
             }
         }
         pair.into_iter().for_each(|stream| self.finish(stream, finished));

@@ -15,8 +15,8 @@ const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 ///
 /// A long wait asks `interrupt` now and then. If that says true, this returns false and
 /// the operations stay pending.
-pub(crate) fn wait(
-    operations: &[(&Executor, Ticket)],
+pub(crate) fn wait<'a>(
+    operations: impl IntoIterator<Item = (&'a Executor, Ticket)> + Clone,
     interrupt: &mut dyn FnMut() -> bool,
 ) -> Result<bool, (usize, Box<Failure>)> {
     let (mut waiter, mut last_asked) = (Waiter::new(), None);
@@ -25,7 +25,7 @@ pub(crate) fn wait(
     loop {
         let (mut moved, mut pending, mut failed) = (false, false, None);
         let mut advanced = ptr::null();
-        for (index, &(executor, ticket)) in operations.iter().enumerate().skip(first) {
+        for (index, (executor, ticket)) in operations.clone().into_iter().enumerate().skip(first) {
             let is_finished = || executor.finished.includes(ticket);
             if !is_finished() && !ptr::eq(advanced, executor) {
                 match executor.advance(Some(&mut waiter)) {

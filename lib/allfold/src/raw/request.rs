@@ -3,6 +3,7 @@
 use std::{collections::HashMap, mem, sync::Arc};
 
 use allfold_cuda::Engine;
+use smallvec::SmallVec;
 
 use super::{Call, Kind, Memory, healthy_engine, launch_failed, validate};
 use crate::{
@@ -11,12 +12,15 @@ use crate::{
     state::State,
 };
 
+/// A group of this many host calls allocates nothing.
+type Few<T> = SmallVec<[T; 4]>;
+
 /// Host calls that have been started. They advance while a thread tests or waits for them.
 ///
 /// Dropping it before they end aborts their communicators, so that their buffers are free again.
 #[must_use = "the calls advance only while they are tested or waited for"]
 pub struct Request {
-    unfinished: Vec<(Arc<State>, Ticket)>,
+    unfinished: Few<(Arc<State>, Ticket)>,
     error: Option<Error>,
 }
 
@@ -27,7 +31,7 @@ pub struct Request {
 /// As for [`run`](super::run), for each call.
 pub unsafe fn run_group(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
     // SAFETY: the caller's promise; the wait cannot be interrupted, so the calls end here.
-    unsafe { start(calls) }?.wait(&mut || false)
+    unsafe { queue(calls) }?.wait(&mut || false)
 }
 
 /// Queues the GPU calls, and starts the host calls in this order.
@@ -37,6 +41,15 @@ pub unsafe fn run_group(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
 /// `Ok(true)` from a test, `Ok` from a wait or an error other than [`Error::Interrupted`], or has
 /// been dropped.
 pub unsafe fn start(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> {
+    // SAFETY: the caller's promise.
+    let mut request = unsafe { queue(calls) }?;
+    // Peers need not wait for the caller's first test. The request keeps any error.
+    _ = request.test();
+    Ok(request)
+}
+
+#[inline]
+unsafe fn queue(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> {
     calls.iter().try_for_each(|(communicator, call, _)| validate(communicator, call))?;
     check_transfers_to_self(calls)?;
     let mut launches = Vec::new();
@@ -55,7 +68,7 @@ pub unsafe fn start(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> 
         }
         return Err(error);
     }
-    let mut request = Request { unfinished: Vec::new(), error: None };
+    let mut request = Request { unfinished: Few::new(), error: None };
     for (Communicator { state, .. }, call, memory) in calls {
         if matches!(memory, Memory::Host) {
             // SAFETY: as above. Other communicators' calls go on if this one has failed.
@@ -70,12 +83,16 @@ pub unsafe fn start(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> 
 
 /// No other rank can take up a send to oneself, so it would wait for ever without its receive.
 fn check_transfers_to_self(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
+    let is_to_self = |(on, call, _): &&(&Communicator, Call, Memory)| {
+        call.kind.is_transfer() && call.rank == on.state.rank
+    };
+    if !calls.iter().any(|call| is_to_self(&call)) {
+        return Ok(());
+    }
     let mut lengths = HashMap::<_, [Vec<usize>; 2]>::new();
-    for (Communicator { state, .. }, call, memory) in calls {
-        if call.kind.is_transfer() && call.rank == state.rank {
-            let pair = lengths.entry((Arc::as_ptr(state), mem::discriminant(memory))).or_default();
-            pair[usize::from(call.kind == Kind::Receive)].push(call.block_bytes());
-        }
+    for (Communicator { state, .. }, call, memory) in calls.iter().filter(is_to_self) {
+        let pair = lengths.entry((Arc::as_ptr(state), mem::discriminant(memory))).or_default();
+        pair[usize::from(call.kind == Kind::Receive)].push(call.block_bytes());
     }
     match lengths.values().find(|[sent, received]| sent != received) {
         None => Ok(()),
@@ -105,9 +122,8 @@ impl Request {
     pub fn wait(&mut self, interrupt: &mut dyn FnMut() -> bool) -> Result<()> {
         self.check_process()?;
         if !self.unfinished.is_empty() {
-            let tickets: Vec<_> =
-                self.unfinished.iter().map(|(state, ticket)| (&state.executor, *ticket)).collect();
-            match host::wait(&tickets, interrupt) {
+            let tickets = self.unfinished.iter().map(|(state, ticket)| (&state.executor, *ticket));
+            match host::wait(tickets, interrupt) {
                 Ok(true) => {}
                 Ok(false) => return Err(Error::Interrupted),
                 Err((index, failure)) => {

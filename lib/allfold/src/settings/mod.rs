@@ -11,6 +11,7 @@
 //! ```
 
 mod file;
+mod size;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use size::parse_size;
 pub(crate) use table::Values;
 pub use table::{Setting, TABLE};
 

@@ -1,8 +1,9 @@
-//! Sizes as people write them: `4096`, `64K`, `1.5 MiB`.
+//! Sizes as people write them.
 
 const LIMIT: f64 = (1_u64 << 40) as f64;
 
-pub(super) fn parse(text: &str) -> Result<usize, &'static str> {
+/// Reads a number of bytes such as `4096`, `64K` or `1.5 MiB`, up to `1T`. Units are powers of 1024.
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     let text = text.replace('_', "").to_ascii_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let help = "write a size as 4096, 64K, 16M or 1G";
@@ -23,20 +24,20 @@ pub(super) fn parse(text: &str) -> Result<usize, &'static str> {
 
 #[cfg(test)]
 mod tests {
-    use super::parse;
+    use super::parse_size;
 
     #[test]
     fn sizes_as_people_write_them() {
         for text in ["1536", "1_536 B", "1.5k", " 1.5 KiB ", "1.5KB"] {
-            assert_eq!(parse(text), Ok(1536), "{text}");
+            assert_eq!(parse_size(text), Ok(1536), "{text}");
         }
-        assert_eq!(parse("5G"), Ok(5 << 30));
+        assert_eq!(parse_size("5G"), Ok(5 << 30));
     }
 
     #[test]
     fn other_text_is_refused() {
         for text in ["", "K", "-1", "1e3", "nan", "inf", "4 bits", "1K2", "２", "2T"] {
-            assert!(parse(text).is_err(), "{text}");
+            assert!(parse_size(text).is_err(), "{text}");
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 use allfold_net::{Family, InterfaceFilter, Transports};
 use tracing::level_filters::LevelFilter;
 
-use super::value;
+use super::{parse_size, value};
 
 /// One row of the table of settings.
 #[derive(Debug)]
@@ -29,6 +29,7 @@ pub(crate) struct Values {
     pub(crate) stall_warning: Option<Option<Duration>>,
     pub(crate) transports: Option<Transports>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    pub(crate) cache_bytes: Option<usize>,
     pub(crate) root: Option<String>,
     pub(crate) secret: Option<String>,
     pub(crate) log: Option<LevelFilter>,
@@ -88,6 +89,13 @@ pub static TABLE: &[Setting] = &[
         default: "any free port",
         purpose: "The TCP ports to listen on, for a firewall.",
         apply: |to, text| set(&mut to.ports, value::ports(text)),
+    },
+    Setting {
+        name: "ALLFOLD_CACHE_SIZE",
+        choices: "a size (`524288`, `512K`, `4M`)",
+        default: "`4M`; `1M` where ranks outnumber cores",
+        purpose: "The CPU cache that a rank can count on. Host outputs of this size or more are written around it.",
+        apply: |to, text| set(&mut to.cache_bytes, parse_size(text).ok()),
     },
     Setting {
         name: "ALLFOLD_ROOT",

@@ -44,17 +44,19 @@ fn times_are_read_as_people_type_them() {
 }
 
 #[test]
-fn lists_ranges_and_switches_are_too() {
+fn lists_ranges_sizes_and_switches_are_too() {
     let values = |name, text| load(&[(name, text)], &[]).map(|it| it.values);
     let chosen = values("ALLFOLD_TRANSPORT", "TCP, shm,").unwrap().transports.unwrap();
     assert_eq!((chosen.shm, chosen.tcp, chosen.rdma), (true, true, false));
     assert_eq!(values("ALLFOLD_PORT_RANGE", "5000 - 5009").unwrap().ports, Some(5000..=5009));
+    assert_eq!(values("ALLFOLD_CACHE_SIZE", "'4 mb'").unwrap().cache_bytes, Some(4 << 20));
     assert_eq!(values("NCCL_IB_DISABLE", "True").unwrap().ib_disable, Some(true));
     assert_eq!(values("ALLFOLD_ROOT", "tcp://[::1]:99").unwrap().root.unwrap(), "[::1]:99");
     for (name, text) in [
         ("ALLFOLD_TRANSPORT", "udp"),
         ("ALLFOLD_TRANSPORT", ","),
         ("ALLFOLD_PORT_RANGE", "9-1"),
+        ("ALLFOLD_CACHE_SIZE", "large"),
         ("ALLFOLD_ROOT", "node7"),
         ("ALLFOLD_ENABLE", "maybe"),
         ("ALLFOLD_LOG", "loud"),

@@ -5,7 +5,10 @@ use std::{
     cell::Cell,
 };
 
-use allfold::{Communicator, ReduceOp};
+use allfold::{
+    Communicator, ReduceOp,
+    raw::{self, Call, Memory},
+};
 
 use crate::harness::{Placement, Program};
 
@@ -48,6 +51,9 @@ fn repeated_calls_over_shared_memory_allocate_nothing() {
                 pair.iter().for_each(|rank| rank.broadcast(&mut data, 0).unwrap());
                 pair[1].send(&data, 0).unwrap();
                 pair[0].receive(&mut data, 1).unwrap();
+                let barriers = [0, 1].map(|rank| (&pair[rank], Call::BARRIER, Memory::Host));
+                // SAFETY: a barrier has no buffers.
+                unsafe { raw::run_group(&barriers) }.unwrap();
             }
             ALLOCATIONS.get() - before
         };

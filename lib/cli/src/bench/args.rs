@@ -2,11 +2,11 @@
 
 use std::iter;
 
-use allfold::{DataType, raw::Operator};
+use allfold::{DataType, raw::Operator, settings::parse_size};
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
 
-use super::{collective::Collective, size};
+use super::collective::Collective;
 
 /// Time a collective over a range of sizes, and check every result
 #[derive(clap::Args)]
@@ -24,11 +24,11 @@ pub(crate) struct Args {
     pub(super) device: Device,
 
     /// The first size in bytes; K, M and G are powers of 1024
-    #[arg(short = 'b', long, value_name = "SIZE", default_value = "8", value_parser = size::parse)]
+    #[arg(short = 'b', long, value_name = "SIZE", default_value = "8", value_parser = parse_size)]
     min_bytes: usize,
 
     /// The limit on sizes [default: 32M, or the first size if that is larger]
-    #[arg(short = 'e', long, value_name = "SIZE", value_parser = size::parse)]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = parse_size)]
     max_bytes: Option<usize>,
 
     /// Each size is this many times the one before
@@ -37,7 +37,7 @@ pub(crate) struct Args {
     step_factor: u32,
 
     /// A list of sizes in place of a range, as in 8,1K,16M
-    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = size::parse)]
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = parse_size)]
     #[arg(conflicts_with_all = ["min_bytes", "max_bytes", "step_factor"])]
     sizes: Vec<usize>,
 

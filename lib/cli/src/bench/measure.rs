@@ -116,7 +116,7 @@ impl<'a> Bench<'a> {
             .map(|(kind, peer)| (world, Call { kind, rank: peer % ranks, ..call }, memory));
         // SAFETY: the buffers hold what the calls use, and are left alone until the calls are over.
         let start = unsafe {
-            raw::run(world, &Call { kind: Kind::Barrier, count: 0, ..call }, Memory::Host)?;
+            raw::run(world, &Call::BARRIER, Memory::Host)?;
             let start = Instant::now();
             for _ in 0..calls {
                 match self.args.collective {

@@ -6,7 +6,6 @@ mod collective;
 mod measure;
 mod pattern;
 mod report;
-mod size;
 
 use std::{env, process::ExitCode, time::Instant};
 

@@ -145,24 +145,12 @@ impl Launcher {
 
 #[cfg(test)]
 mod tests {
-    use allfold_fold::{DataType, Operator};
-    use allfold_plan::Scalar;
 
     use super::*;
     use crate::geometry::Mode;
 
     fn call(kind: Kind, rank: u32, count: usize) -> Call {
-        let (input, output) = (std::ptr::null(), std::ptr::null_mut());
-        Call {
-            kind,
-            input,
-            output,
-            count,
-            data_type: DataType::Uint8,
-            operator: Operator::Sum,
-            scalar: Scalar::UNUSED,
-            rank,
-        }
+        Call { kind, count, rank, ..Call::BARRIER }
     }
 
     #[test]

@@ -30,6 +30,9 @@ const YIELD: Duration = Duration::from_millis(1);
 /// the core back when woken, so after two of them in a short time a thread goes straight to sleep.
 const COSTLY_YIELD: Duration = Duration::from_micros(500);
 const SHUN_YIELDS: Duration = Duration::from_millis(50);
+/// Where ranks outnumber cores, a long yield is most likely the peers' turn, which is what the
+/// waiter waits for. So this stands for both [`YIELD`] and [`COSTLY_YIELD`] there.
+const YIELD_IF_CROWDED: Duration = Duration::from_millis(5);
 /// Callers get to look around this often.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// How long to sleep when the process has no descriptor left to be woken by.
@@ -37,7 +40,7 @@ const NAP: Duration = Duration::from_millis(1);
 
 thread_local! {
     /// When the thread's last two costly yields ended, the older first.
- static COSTLY_YIELDS: Cell<[Option<Instant>; 2]> = const { Cell::new([None; 2]) };
+    static COSTLY_YIELDS: Cell<[Option<Instant>; 2]> = const { Cell::new([None; 2]) };
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -150,11 +153,15 @@ impl Waiter {
             Stage::Spinning | Stage::Yielding => {
                 let [older, newer] = COSTLY_YIELDS.get();
                 let shunned = older.is_some_and(|then| now - then < SHUN_YIELDS);
-                if (shunned || waited >= YIELD) && !limit.is_zero() {
+                let (longest, costly) = match self.crowded {
+                    true => (YIELD_IF_CROWDED, YIELD_IF_CROWDED),
+                    false => (YIELD, COSTLY_YIELD),
+                };
+                if (shunned || waited >= longest) && !limit.is_zero() {
                     Stage::Announcing
                 } else {
                     thread::yield_now();
-                    if now.elapsed() >= COSTLY_YIELD {
+                    if now.elapsed() >= costly {
                         COSTLY_YIELDS.set([newer, Some(Instant::now())]);
                     }
                     Stage::Yielding

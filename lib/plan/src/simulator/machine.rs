@@ -2,15 +2,12 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::ptr;
 use std::rc::{Rc, Weak};
 
-use allfold_fold::{DataType, Form, Operator, Output};
+use allfold_fold::{DataType, Form, Output};
 
 use super::symbol::{self, Symbol};
-use crate::{
-    Action, Call, Extent, Kind, Place, Plan, Request, Scalar, Schedule, Step, Topology, Track,
-};
+use crate::{Action, Call, Extent, Kind, Place, Plan, Request, Schedule, Step, Topology, Track};
 
 /// Which executor's links to model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,13 +89,10 @@ pub fn prove(
 ) -> Result<(), Flaw> {
     let call = Call {
         kind: request.kind,
-        input: ptr::null(),
-        output: ptr::null_mut(),
         count: if request.kind == Kind::Barrier { 0 } else { trial.count },
         data_type: if request.kind.reduces() { DataType::Bfloat16 } else { DataType::Uint8 },
-        operator: Operator::Sum,
-        scalar: Scalar::UNUSED,
         rank: request.root,
+        ..Call::BARRIER
     };
     let schedule = plans[0].schedule(&call);
     let ranks = (0..)

@@ -1,7 +1,5 @@
 //! Calls to try, with their buffers as offsets into an arena that exists on the host and on the GPU.
 
-use std::ptr;
-
 use allfold::DataType;
 use allfold::raw::{Call, Kind, Operator, Scalar, reference};
 use fastrand::Rng;
@@ -76,13 +74,11 @@ impl Image {
             let size = case.data_type.size();
             let mut call = Call {
                 kind: case.kind,
-                input: ptr::null(),
-                output: ptr::null_mut(),
                 count: case.count,
                 data_type: case.data_type,
                 operator: case.operator,
-                scalar: Scalar::UNUSED,
                 rank: case.rank as u32,
+                ..Call::BARRIER
             };
             let (read, written) = call.buffer_bytes(rank as u32, ranks as u32);
             let mut room = |bytes| {

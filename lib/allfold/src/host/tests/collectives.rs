@@ -213,7 +213,7 @@ fn every_kind_in_many_rounds_with_streaming_stores() {
     let kinds = Kind::ALL.into_iter().filter(|&kind| !kind.is_transfer() && kind != Kind::Barrier);
     let large = |(case, kind): (Case, Kind)| Case {
         kind,
-        count: (super::super::STREAM_FROM_BYTES + 1000) / case.data_type.size(),
+        count: (CACHE_BYTES + 1000) / case.data_type.size(),
         ..case
     };
     for nodes in TWO_RANKS.into_iter().chain([THREE_RANKS[2]]) {

@@ -56,7 +56,7 @@ fn reductions_that_differ_fail_on_every_rank_and_write_nothing() {
                     "{failure}"
                 );
                 assert!(buffer.bytes() == vec![1; bytes]);
-                assert_eq!(rank.run(&BARRIER).unwrap_err(), failure);
+                assert_eq!(rank.run(&Call::BARRIER).unwrap_err(), failure);
             });
         }
     }
@@ -76,7 +76,7 @@ fn whoever_waits_for_a_rank_that_has_left_names_it() {
         ] {
             job(nodes, |rank| {
                 if connected {
-                    rank.run(&BARRIER).unwrap();
+                    rank.run(&Call::BARRIER).unwrap();
                     rank.run(&on_bytes(
                         [Kind::Send, Kind::Receive][rank.rank as usize],
                         &Buffer::new(&[0], false),
@@ -104,7 +104,7 @@ fn an_abort_ends_another_threads_wait() {
     for nodes in THREE_RANKS {
         let ranks = join(nodes);
         thread::scope(|scope| {
-            let waiting = scope.spawn(|| ranks[0].run(&BARRIER));
+            let waiting = scope.spawn(|| ranks[0].run(&Call::BARRIER));
             let wait = ranks[0].until_stuck();
             assert_eq!(Some(wait.fingerprint), ranks[0].executor.last());
             ranks[0].mesh.abort();
@@ -152,14 +152,14 @@ fn a_loan_that_was_taken_back_is_never_received_as_good() {
 #[test]
 fn a_group_finishes_its_other_operations_before_it_reports_a_failure() {
     let (healthy, doomed) = (join(&[0, 0]), join(&[0, 0]));
-    let operations = [doomed[0].start(&BARRIER), healthy[0].start(&BARRIER)];
+    let operations = [doomed[0].start(&Call::BARRIER), healthy[0].start(&Call::BARRIER)];
     doomed[0].mesh.abort();
     thread::scope(|scope| {
         scope.spawn(|| {
             thread::sleep(Duration::from_millis(20));
-            healthy[1].run(&BARRIER).unwrap();
+            healthy[1].run(&Call::BARRIER).unwrap();
         });
-        assert_eq!(wait(&operations, &mut || false).unwrap_err().0, 0);
+        assert_eq!(wait(operations, &mut || false).unwrap_err().0, 0);
         assert!(healthy[0].executor.finished.includes(operations[1].1));
     });
 }

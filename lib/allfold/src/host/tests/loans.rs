@@ -15,7 +15,8 @@ const BYTES: usize = 50_000;
 /// Takes the steps of `plan` until `enough` says so.
 fn drive(port: &mut Port, plan: &Plan, call: &Call, enough: fn(Progress) -> bool) -> Outcome<()> {
     // SAFETY: the call is valid, and its buffer outlives the run.
-    let mut run = unsafe { Run::new(call, Fingerprint::of(call, 0, Memory::Host), plan, port) };
+    let mut run =
+        unsafe { Run::new(call, Fingerprint::of(call, 0, Memory::Host), plan, port, CACHE_BYTES) };
     let mut workspace = Workspace::default();
     eventually(|| match run.advance(plan, port, &mut workspace) {
         Ok(progress) => enough(progress).then_some(Ok(())),

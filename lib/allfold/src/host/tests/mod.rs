@@ -21,6 +21,8 @@ use allfold_plan::{Call, Kind, Scalar};
 use super::{Executor, Ticket, wait};
 
 /// A job that takes longer has hung, and is failed.
+/// Small, so that calls of modest size reach the streaming stores.
+const CACHE_BYTES: usize = 2 << 20;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Placements give each rank's node: shared memory within one, TCP between them.
@@ -43,7 +45,9 @@ impl Rank {
 
     fn start(&self, call: &Call) -> (&Executor, Ticket) {
         // SAFETY: as for `run`.
-        (&self.executor, unsafe { self.executor.start(call) }.unwrap())
+        let ticket = unsafe { self.executor.start(call) }.unwrap();
+        self.executor.test(ticket).unwrap();
+        (&self.executor, ticket)
     }
 
     /// Returns once this rank's executor, driven by another thread, has begun a long wait.
@@ -65,12 +69,12 @@ fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 fn finish(operations: &[(&Executor, Ticket)]) {
-    assert!(wait(operations, &mut || false).unwrap());
+    assert!(wait(operations.iter().copied(), &mut || false).unwrap());
 }
 
 fn join(nodes: &[u32]) -> Vec<Rank> {
     join_with(nodes, |mesh| {
-        let executor = Executor::open(&mesh).unwrap();
+        let executor = Executor::open(&mesh, Some(CACHE_BYTES)).unwrap();
         Rank { rank: mesh.rank(), ranks: mesh.size(), executor, mesh }
     })
 }
@@ -154,20 +158,16 @@ impl Drop for Buffer {
     }
 }
 
-pub(super) const BARRIER: Call = Call {
-    kind: Kind::Barrier,
-    input: ptr::null(),
-    output: ptr::null_mut(),
-    count: 0,
-    data_type: DataType::Uint8,
-    operator: Operator::Sum,
-    scalar: Scalar::UNUSED,
-    rank: 0,
-};
-
 /// A call on all the bytes of one buffer, in place. `rank` is its root or peer.
 fn on_bytes(kind: Kind, buffer: &Buffer, rank: u32) -> Call {
-    Call { kind, input: buffer.start, output: buffer.start, count: buffer.len, rank, ..BARRIER }
+    Call {
+        kind,
+        input: buffer.start,
+        output: buffer.start,
+        count: buffer.len,
+        rank,
+        ..Call::BARRIER
+    }
 }
 
 /// Bytes in which no shift goes unnoticed, made faster than random ones.

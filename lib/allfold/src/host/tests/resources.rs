@@ -82,12 +82,12 @@ fn waiting_for_a_late_rank_takes_little_of_a_core() {
     const LATENESS: Duration = Duration::from_millis(500);
     for nodes in THREE_RANKS {
         job(nodes, |rank| {
-            rank.run(&BARRIER).unwrap();
+            rank.run(&Call::BARRIER).unwrap();
             if rank.rank == 1 {
                 thread::sleep(LATENESS);
             }
             let before = thread_time();
-            rank.run(&BARRIER).unwrap();
+            rank.run(&Call::BARRIER).unwrap();
             assert!(thread_time() - before < LATENESS / 20, "on {nodes:?}");
         });
     }
@@ -103,7 +103,7 @@ fn sleepers_are_woken_by_the_message_and_not_by_their_timeout() {
     {
         let ranks = join(nodes);
         let byte = Buffer::new(&[0], false);
-        let _pending = two_lanes.then(|| ranks[0].start(&BARRIER));
+        let _pending = two_lanes.then(|| ranks[0].start(&Call::BARRIER));
         let delay = |_| {
             thread::scope(|scope| {
                 let woken = scope.spawn(|| {

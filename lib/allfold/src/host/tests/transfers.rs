@@ -75,13 +75,13 @@ fn a_send_that_is_stuck_holds_up_no_other_peer_and_no_collective() {
                 2 => rank.run(&on_bytes(Kind::Receive, &small, 0)).unwrap(),
                 _ => {}
             }
-            rank.run(&BARRIER).unwrap();
+            rank.run(&Call::BARRIER).unwrap();
             // Rank 0 is in a collective, which must keep its send moving.
             if rank.rank == 1 {
                 rank.run(&on_bytes(Kind::Receive, &large, 0)).unwrap();
                 assert!(large.bytes() == vec![0; large.len]);
             }
-            rank.run(&BARRIER).unwrap();
+            rank.run(&Call::BARRIER).unwrap();
             finish(stuck.as_slice());
         });
     }
@@ -99,7 +99,7 @@ fn a_thread_asleep_in_a_receive_holds_up_no_other_thread() {
                     assert_eq!(buffer.bytes(), [peer as u8; 5000]);
                 });
                 assert_eq!(rank.until_stuck().peer, peer);
-                rank.run(&BARRIER).unwrap();
+                rank.run(&Call::BARRIER).unwrap();
                 rank.run(&on_bytes(
                     Kind::Send,
                     &Buffer::new(&[rank.rank as u8; 5000], false),
@@ -142,7 +142,7 @@ fn an_interrupted_wait_can_be_resumed() {
         let ranks = join(nodes);
         let (from, to) = (Buffer::new(&[7; 100], false), Buffer::new(&[0; 100], false));
         let receive = ranks[0].start(&on_bytes(Kind::Receive, &to, 1));
-        assert!(!wait(&[receive], &mut || true).unwrap());
+        assert!(!wait([receive], &mut || true).unwrap());
         assert!(!receive.0.test(receive.1).unwrap());
         finish(&[ranks[1].start(&on_bytes(Kind::Send, &from, 0)), receive]);
         assert_eq!(to.bytes(), from.bytes());
