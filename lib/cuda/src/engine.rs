@@ -20,7 +20,7 @@ use crate::lending::Lending;
 use crate::proxy::Proxy;
 use crate::status::StatusPage;
 use crate::stream::{OwnStream, Target};
-use crate::{Config, Error, Gpu, Observation, Result, Stream, Wait};
+use crate::{Config, Error, Gpu, Observation, Result, Stream};
 
 /// How long dropping waits for the memory to be freed. Other kernels can delay that without bound.
 const DROP_PATIENCE: Duration = Duration::from_millis(500);
@@ -30,6 +30,8 @@ const IDLE_POLL: Duration = Duration::from_micros(100);
 pub struct Engine {
     parts: ManuallyDrop<Parts>,
     launched: AtomicBool,
+    /// Whether the last answer of `is_idle` was no.
+    awaited: AtomicBool,
     process: Process,
 }
 
@@ -86,6 +88,7 @@ impl Engine {
         Ok(Some(Self {
             parts: ManuallyDrop::new(parts),
             launched: AtomicBool::new(false),
+            awaited: AtomicBool::new(false),
             process: Process::current(),
         }))
     }
@@ -134,17 +137,20 @@ impl Engine {
     /// Whether all queued work has ended, and other machines need nothing more of this process.
     /// It does not wait, and says no at least once after each launch: poll it.
     pub fn is_idle(&self) -> bool {
-        self.parts.is_idle()
+        let idle = self.parts.is_idle();
+        self.awaited.store(!idle, Relaxed);
+        idle
     }
 
-    /// What the kernels are stuck on.
+    /// What the kernels are stuck on. A message that another machine has not taken counts only
+    /// while someone waits for [`Self::is_idle`].
     pub fn observe(&self) -> Observation {
-        self.parts.status.observe()
-    }
-
-    /// The messages to other machines that hold up a thread which waits for [`Self::is_idle`].
-    pub fn awaited_messages(&self) -> Vec<Wait> {
-        self.parts.fabric.proxy.as_ref().map(Proxy::waits).unwrap_or_default()
+        let mut observation = self.parts.status.observe();
+        if let Some(proxy) = self.parts.fabric.proxy.as_ref().filter(|_| self.awaited.load(Relaxed))
+        {
+            observation.waiting.extend(proxy.unconsumed());
+        }
+        observation
     }
 
     /// The collective with this number, if it is recent and another rank may be stuck on it.
@@ -186,9 +192,9 @@ impl Engine {
         let Some(lending) = &self.parts.lending else { return };
         lending.deregister(start as u64);
         // Being found idle lets the peers unmap it. Otherwise a later wait or deregistration does.
-        if !self.is_idle() {
+        if !self.parts.is_idle() {
             thread::sleep(IDLE_POLL);
-            self.is_idle();
+            self.parts.is_idle();
         }
     }
 }

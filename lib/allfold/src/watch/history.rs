@@ -15,10 +15,7 @@ const FAREWELL_CALLS: u32 = 16;
 pub(super) fn waits(state: &State) -> Vec<(Wait, Option<Instant>)> {
     let host = state.executor.waits().into_iter();
     let host = host.map(|it| (Wait { call: it.fingerprint, peer: it.peer }, Some(it.since)));
-    let device = state
-        .engine()
-        .into_iter()
-        .flat_map(|engine| [engine.observe().waiting, engine.awaited_messages()].concat());
+    let device = state.engine().into_iter().flat_map(|engine| engine.observe().waiting);
     let device = device.map(|it| (Wait { call: it.fingerprint, peer: it.peer }, None));
     host.chain(device).filter(|(wait, _)| wait.peer < state.size).collect()
 }

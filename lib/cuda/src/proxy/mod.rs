@@ -10,7 +10,7 @@ mod tests;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -150,8 +150,6 @@ pub(crate) struct Proxy {
     mailboxes: Arc<Mailboxes>,
     mesh: Mesh,
     closing: Arc<AtomicBool>,
-    /// Whether someone has been told "not idle" since the last look at the waits.
-    awaited: AtomicBool,
     thread: Option<JoinHandle<()>>,
     _pinned: Option<Pinned>,
 }
@@ -191,12 +189,11 @@ impl Proxy {
             thread::Builder::new().name("allfold-proxy".into()).spawn(move || drop(mirror.run()));
         let thread = thread
             .map_err(|error| allfold_net::Error::system("start the GPU's proxy thread", error))?;
-        let (mesh, awaited) = (mesh.clone(), AtomicBool::new(false));
-        Ok(Self { mailboxes, mesh, closing, awaited, thread: Some(thread), _pinned: pinned })
+        Ok(Self { mailboxes, mesh: mesh.clone(), closing, thread: Some(thread), _pinned: pinned })
     }
 
     /// For each queue, the oldest message that our kernels posted and the peer's have not consumed.
-    fn unconsumed(&self) -> impl Iterator<Item = Wait> {
+    pub(crate) fn unconsumed(&self) -> impl Iterator<Item = Wait> {
         let staying =
             self.mailboxes.peers.iter().enumerate().filter(|&(_, &peer)| !self.mesh.has_left(peer));
         staying.flat_map(move |(position, &peer)| {
@@ -210,15 +207,7 @@ impl Proxy {
 
     /// Whether the peers' kernels have consumed all that ours posted, so that no credit is still to come.
     pub(crate) fn is_idle(&self) -> bool {
-        let idle = self.unconsumed().next().is_none();
-        self.awaited.store(!idle, Relaxed);
-        idle
-    }
-
-    /// What holds up a thread that keeps asking [`is_idle`](Self::is_idle). A message that nobody
-    /// waits for may lie for as long as it likes.
-    pub(crate) fn waits(&self) -> Vec<Wait> {
-        if self.awaited.swap(false, Relaxed) { self.unconsumed().collect() } else { Vec::new() }
+        self.unconsumed().next().is_none()
     }
 }
 

@@ -56,14 +56,11 @@ fn messages_and_credits_cross_on_every_queue() {
 }
 
 #[test]
-fn an_unconsumed_message_is_a_wait_only_while_someone_waits_for_it() {
+fn an_unconsumed_message_names_its_call_and_peer_until_that_leaves() {
     let [sender, receiver] = pair();
     sender.mailboxes.queues(0, 1)[1].post(0, CALL, b"late").unwrap();
     eventually(|| receiver.mailboxes.queues(0, 1)[0].posted(0));
-    assert_eq!(sender.waits(), []);
-    assert!(!sender.is_idle());
-    assert_eq!(sender.waits(), [Wait { fingerprint: CALL, peer: 1 }]);
-    assert_eq!(sender.waits(), []);
+    assert!(sender.unconsumed().eq([Wait { fingerprint: CALL, peer: 1 }]));
     receiver.mesh.leave();
     eventually(|| sender.is_idle().then_some(()));
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{env, process, thread};
+use std::{process, thread};
 
 use allfold::cudarc::driver::result::mem_get_info;
 use allfold::raw::{self, Kind, Operator, Pending};
@@ -129,26 +129,31 @@ pub(crate) fn abort(rank: &mut Rank) -> Result<()> {
     rank.check(&[SMALL, LARGE])
 }
 
-/// Rank 0 waits for a rank that never calls. That costs it under a twentieth of a core, and the
-/// timeout names the late rank. Between machines it does so for a send that is never received too.
 pub(crate) fn stall(rank: &mut Rank) -> Result<()> {
+    wait_in_vain(rank, LARGE)
+}
+
+/// Rank 1 must be on another machine: within one, a short send needs no receiver.
+pub(crate) fn unreceived_send(rank: &mut Rank) -> Result<()> {
+    wait_in_vain(rank, Case::transfer(Kind::Send, 1, 1000))
+}
+
+/// Rank 0 waits for rank 1, which never calls. That costs it under a twentieth of a core, and the
+/// timeout names the late rank.
+fn wait_in_vain(rank: &mut Rank, case: Case) -> Result<()> {
     const TIMEOUT: Duration = Duration::from_secs(5);
-    let unreceived = Case::transfer(Kind::Send, 1, 1000);
-    for case in [LARGE].into_iter().chain(env::var_os("NCCL_HOSTID").map(|_| unreceived)) {
-        let builder = Communicator::builder().timeout(Some(TIMEOUT));
-        let world = Pending::split(&rank.world, Some(0), 0, Some(&builder))?.wait(&mut || false)?;
-        let world = world.context("it has a colour")?;
-        if world.rank() == 0 {
-            let (image, before) = (rank.image(&[case]), cpu_time());
-            run(&world, image.calls(rank.arena.base), on(&rank.arena.stream))?;
-            let error = world.wait().err().context("it succeeded")?;
-            let used = cpu_time() - before;
-            ensure!(error.kind() == ErrorKind::Timeout && error.rank() == Some(1), "{error}");
-            ensure!(used < TIMEOUT / 20, "waiting for {case:?} took {used:?} of a core");
-        }
-        rank.world.barrier()?;
+    let builder = Communicator::builder().timeout(Some(TIMEOUT));
+    let world = Pending::split(&rank.world, Some(0), 0, Some(&builder))?.wait(&mut || false)?;
+    let world = world.context("it has a colour")?;
+    if world.rank() == 0 {
+        let (image, before) = (rank.image(&[case]), cpu_time());
+        run(&world, image.calls(rank.arena.base), on(&rank.arena.stream))?;
+        let error = world.wait().err().context("it succeeded")?;
+        let used = cpu_time() - before;
+        ensure!(error.kind() == ErrorKind::Timeout && error.rank() == Some(1), "{error}");
+        ensure!(used < TIMEOUT / 20, "the wait took {used:?} of a core");
     }
-    Ok(())
+    Ok(rank.world.barrier()?)
 }
 
 fn cpu_time() -> Duration {

@@ -42,6 +42,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("abort", faults::abort),
     ("abort", faults::abort_behind_a_gate),
     ("stall", faults::stall),
+    ("unreceived", faults::unreceived_send),
     ("loan", faults::revoked_loan),
     ("cycles", faults::cycles),
     ("death", faults::death),
