@@ -1,6 +1,7 @@
 //! The library lives in other people's processes: it puts up with their ways and leaves no trace.
 
 use std::{
+    env,
     fs::{self, File},
     thread,
     time::{Duration, Instant},
@@ -96,8 +97,7 @@ fn it_works_where_reading_another_process_is_forbidden() {
 #[test]
 fn it_makes_no_file_and_leaves_cuda_signals_and_the_environment_alone() {
     let program = Program::new(|rank| {
-        let ours =
-            || (status("SigCgt:"), status("SigIgn:"), std::env::vars_os().collect::<Vec<_>>());
+        let ours = || (status("SigCgt:"), status("SigIgn:"), env::vars_os().collect::<Vec<_>>());
         let before = ours();
         let _world = work(rank);
         assert!(ours() == before);
@@ -153,6 +153,7 @@ fn running_out_of_memory_is_an_error_with_the_limit() {
     program.launch(Placement::Shm, 1, "").run();
 }
 
+/// `CYCLES` sets another number, for an emulated machine.
 #[test]
 fn a_thousand_communicators_leave_descriptors_threads_and_mappings_flat() {
     Program::new(|_| {
@@ -173,7 +174,7 @@ fn a_thousand_communicators_leave_descriptors_threads_and_mappings_flat() {
         let before = held();
         (0..20).for_each(cycle);
         let warm = maps().lines().count();
-        (0..1000).for_each(cycle);
+        (0..env::var("CYCLES").map_or(1000, |count| count.parse().unwrap())).for_each(cycle);
         let start = Instant::now();
         while held() != before {
             assert!(start.elapsed() < 10 * SECOND, "{:?} is not {before:?}", held());
