@@ -22,8 +22,12 @@ fn main() -> std::io::Result<()> {
         );
     }
     images.sort();
-    let rows: String =
-        images.iter().map(|(sm, path)| format!("({sm}, include_bytes!({path:?})),")).collect();
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
+    let mut rows = String::new();
+    for (sm, path) in images {
+        // The length of a path in this text would reach the symbol names of the static library.
+        fs::copy(path, out.join(format!("{sm}.cubin")))?;
+        rows += &format!("({sm}, include_bytes!(\"{sm}.cubin\")),");
+    }
     fs::write(out.join("machine_code.rs"), format!("&[{rows}]"))
 }
