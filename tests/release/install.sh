@@ -16,10 +16,8 @@ prefix=$(venv/bin/allfold config --prefix)
 venv/bin/allfold check "$prefix"
 cc -I"$prefix/include" "$tests/rows/client.c" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lnccl -pthread -o client
 timeout 120 ./client 2
-venv/bin/python - "$prefix/lib" <<'PYTHON'
-import ctypes, sys
-
-libraries = [ctypes.CDLL(f"{sys.argv[1]}/{name}") for name in ("libnccl.so", "libnccl.so.2")]
-addresses = {ctypes.cast(library.ncclAllReduce, ctypes.c_void_p).value for library in libraries}
-assert len(addresses) == 1, "libnccl.so and libnccl.so.2 load as two libraries"
-PYTHON
+# With everything bound at the start, and the preloaded file in the place of libnccl.so.2.
+LD_BIND_NOW=1 LD_LIBRARY_PATH=$prefix/lib LD_PRELOAD=libnccl.so timeout 120 ./client 2
+cc -I"$prefix/include" "$tests/release/both_names.c" -ldl -o both_names
+timeout 120 ./both_names "$prefix/lib"
+timeout 120 ./both_names "$prefix/lib" swapped

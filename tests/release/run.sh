@@ -53,6 +53,9 @@ on_bare_glibc() {
         "$zig" cc -O2 --target="$cpu-linux-gnu.$oldest_glibc" -I"$root$prefix/include" "$client" \
             -L"$root$prefix/lib" -lnccl -Wl,-rpath,"$prefix/lib" -o "$root/client"
         inside ${1:+"/$1"} /client 3
+        "$zig" cc -O2 --target="$cpu-linux-gnu.$oldest_glibc" -I"$root$prefix/include" \
+            "$source/tests/release/both_names.c" -ldl -o "$root/both_names"
+        inside ${1:+"/$1"} /both_names "$prefix/lib"
         inside ${1:+"/$1"} "$prefix/bin/allfold" check "$prefix"
         # An emulator is not inherited by the processes that bench starts.
         (($#)) || inside "$prefix/bin/allfold" bench "${bench[@]}"

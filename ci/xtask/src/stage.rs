@@ -23,11 +23,10 @@ pub(crate) struct Options {
     wheel: bool,
 }
 
-/// The output of one `cargo build`, and the C compiler and linker for its CPU.
+/// The output of one `cargo build`, and the C compiler for its CPU.
 pub(crate) struct Build {
     pub(crate) folder: PathBuf,
     pub(crate) cc: Vec<OsString>,
-    pub(crate) ld: Vec<OsString>,
 }
 
 pub(crate) fn run(checkout: &Checkout, options: &Options) -> Result<()> {
@@ -39,8 +38,7 @@ pub(crate) fn run(checkout: &Checkout, options: &Options) -> Result<()> {
     let (shell, folder) = (checkout.shell()?, checkout.build_folder());
     let arguments = cargo_arguments(&shell, options.wheel);
     cmd!(shell, "cargo build {arguments...} --target-dir {folder}").run()?;
-    let build =
-        Build { folder: folder.join("release"), cc: vec!["cc".into()], ld: vec!["ld".into()] };
+    let build = Build { folder: folder.join("release"), cc: vec!["cc".into()] };
     if options.wheel {
         build.lay_out_package(checkout, &prefix)
     } else {
@@ -90,7 +88,7 @@ impl Build {
         self.lay_out_shared(checkout, prefix)?;
         install(&self.library(), &prefix.join("lib").join(SONAME), 0o755)?;
         install(&self.extension(), &prefix.join("_native.abi3.so"), 0o755)?;
-        self.write_filter(&prefix.join("lib/libnccl.so"))
+        self.write_forwarder(checkout, &prefix.join("lib/libnccl.so"))
     }
 
     fn lay_out_shared(&self, checkout: &Checkout, prefix: &Path) -> Result<()> {
@@ -114,26 +112,23 @@ impl Build {
         Ok(())
     }
 
-    /// A wheel cannot hold a link, and a second copy would load as a second library. So `-lnccl` and
-    /// `dlopen` find an ELF filter: it has the library's symbols and SONAME, and the loader takes
-    /// each definition from the library beside it.
-    fn write_filter(&self, output: &Path) -> Result<()> {
+    /// A wheel cannot hold a link, and a second copy would load as a second library.
+    fn write_forwarder(&self, checkout: &Checkout, output: &Path) -> Result<()> {
         let shell = Shell::new()?;
         let scratch = shell.create_temp_dir()?;
         shell.change_dir(scratch.path());
         let symbols = Linkage::of(&self.library())?.exported;
-        let source: String = symbols
-            .iter()
-            .map(|name| format!("void {name}(void) {{ __builtin_trap(); }}\n"))
-            .collect();
-        shell.write_file("filter.c", source)?;
-        let (cc, cc_arguments, ld, ld_arguments) =
-            (&self.cc[0], &self.cc[1..], &self.ld[0], &self.ld[1..]);
-        let filtee = format!("--filter=$ORIGIN/{SONAME}");
-        cmd!(shell, "{cc} {cc_arguments...} -O2 -fPIC -c filter.c -o filter.o").quiet().run()?;
-        cmd!(shell, "{ld} {ld_arguments...} -shared -s -z noexecstack -soname {SONAME} {filtee} filter.o -o {output}")
-            .quiet()
-            .run()?;
+        let lines: String = symbols.iter().map(|name| format!("FORWARD({name})\n")).collect();
+        shell.write_file("symbols.h", lines)?;
+        shell.write_file("forward.c", checkout.read("dist/forward.c")?)?;
+        let (cc, cc_arguments) = (&self.cc[0], &self.cc[1..]);
+        let linking = format!("-Wl,-soname,{SONAME},-z,noexecstack");
+        cmd!(
+            shell,
+            "{cc} {cc_arguments...} -O2 -fPIC -shared -s {linking} forward.c -ldl -o {output}"
+        )
+        .quiet()
+        .run()?;
         Ok(())
     }
 }

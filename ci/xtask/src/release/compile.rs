@@ -70,10 +70,9 @@ pub(super) fn for_architecture(
     Ok(Build {
         folder: folder.join(triple).join("release"),
         cc: vec![
-            zig.clone().into(),
+            zig.into(),
             "cc".into(),
             format!("--target={architecture}-linux-gnu.{glibc}").into(),
         ],
-        ld: vec![zig.into(), "ld.lld".into()],
     })
 }

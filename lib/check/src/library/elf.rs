@@ -23,8 +23,8 @@ pub(crate) struct Elf {
     pub(crate) imports: BTreeSet<String>,
     pub(crate) soname: Option<String>,
     pub(crate) needed: Vec<String>,
-    /// The library that this one is only a stand-in for (`DT_FILTER`).
-    pub(crate) filtee: Option<String>,
+    /// The library that this one is only a stand-in for, as an ELF filter or as our wheel's forwarder.
+    pub(crate) stands_for: Option<String>,
     pub(crate) rpath: Option<String>,
     pub(crate) runpath: Option<String>,
 }
@@ -68,6 +68,10 @@ impl Elf {
         for section in sections.iter() {
             let contents = section.data(endian, data)?;
             let name = sections.section_name(endian, section)?;
+            if name == b".allfold.forward" {
+                let target = contents.split(|&byte| byte == 0).next().unwrap_or_default();
+                self.stands_for = Some(String::from_utf8_lossy(target).into_owned());
+            }
             if let Some(banners) = banners.as_deref_mut().filter(|_| holds_strings(name)) {
                 unsearched =
                     unsearched.checked_sub(contents.len()).ok_or("its sections overlap")?;
@@ -105,7 +109,7 @@ impl Elf {
                     elf::DT_NULL => break,
                     elf::DT_NEEDED => self.needed.push(text()?),
                     elf::DT_SONAME => self.soname = Some(text()?),
-                    elf::DT_FILTER => self.filtee = Some(text()?),
+                    elf::DT_FILTER => self.stands_for = Some(text()?),
                     elf::DT_RPATH => self.rpath = Some(text()?),
                     elf::DT_RUNPATH => self.runpath = Some(text()?),
                     _ => {}

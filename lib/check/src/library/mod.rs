@@ -14,7 +14,7 @@ use crate::Version;
 use crate::cuda::Cuda;
 use crate::file::{self, Unreadable};
 
-/// How many stand-ins (linker scripts and ELF filters) may lead to the real library.
+/// How many stand-ins (linker scripts, ELF filters and forwarders) may lead to the real library.
 const MAX_STAND_INS: u8 = 4;
 
 /// How a library is linked.
@@ -88,8 +88,8 @@ impl Library {
             if !elf.is_shared {
                 return Err("is an ELF file but not a library".into());
             }
-            if let Some(target) = &elf.filtee {
-                // The linker sees only the filter's symbols, and the loader only the real ones.
+            if let Some(target) = &elf.stands_for {
+                // The linker sees only the stand-in's symbols, and the loader only the real ones.
                 let mut real = follow(target)?;
                 real.exports.retain(|name| elf.exports.contains(name));
                 return Ok(real);

@@ -155,7 +155,11 @@ fn stand_ins_for_a_link_are_followed() {
     );
     expect(check.clone(), Agree, &["libnccl.so: NCCL 2.18.1"]);
     tree.shared("p/lib/libnccl.so", "void ncclGetVersion(void) {}", &filter);
-    expect(check, Disagree, &["does not export: ncclAllReduce"]);
+    expect(check.clone(), Disagree, &["does not export: ncclAllReduce"]);
+    let forwarder = r#"__attribute__((section(".allfold.forward"))) const char to[] = "libnccl.so.2";
+                       void ncclGetVersion(void) {} void ncclAllReduce(void) {}"#;
+    tree.shared("p/lib/libnccl.so", forwarder, &[]);
+    expect(check, Agree, &["libnccl.so: NCCL 2.18.1"]);
 }
 
 #[test]
