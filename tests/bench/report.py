@@ -29,9 +29,7 @@ class Series:
     def micros(self) -> dict[int, float]:
         if self.error or not self.rounds:
             return {}
-        return {
-            size: min(it.micros[size] for it in self.rounds) for size in self.rounds[0].micros
-        }
+        return {size: min(it.micros[size] for it in self.rounds) for size in self.rounds[0].micros}
 
     @property
     def init_ms(self) -> float | None:
