@@ -36,7 +36,7 @@ struct Transfer {
     call: Call,
     fingerprint: Fingerprint,
     /// Whether a receive's output goes around the cache.
-    streams: bool,
+    streaming: bool,
     parts: u32,
     moved_bytes: usize,
     stall: Stall,
@@ -96,7 +96,7 @@ impl Transfer {
             Expected { peer: self.call.rank, header, bytes: self.left().min(1)..=self.left() };
         // SAFETY: the output has room for what is left, and the place changes only between parts.
         unsafe {
-            expected.receive(port, self.call.output.wrapping_add(self.moved_bytes), self.streams)
+            expected.receive(port, self.call.output.wrapping_add(self.moved_bytes), self.streaming)
         }
     }
 }
@@ -140,7 +140,7 @@ impl Transfers {
         stream.queue.push_back(Transfer {
             call: *call,
             fingerprint,
-            streams: call.block_bytes() >= self.cache_bytes,
+            streaming: call.block_bytes() >= self.cache_bytes,
             parts: 0,
             moved_bytes: 0,
             stall: Stall::default(),
@@ -176,7 +176,7 @@ impl Transfers {
             match source.addr().abs_diff(destination.addr()) {
                 _ if bytes == 0 => {}
                 distance if distance < bytes => source.copy_to(destination, bytes),
-                _ => allfold_fold::copy(source, destination, bytes, receive.streams),
+                _ => allfold_fold::copy(source, destination, bytes, receive.streaming),
             }
         }
         pair.into_iter().for_each(|stream| self.finish(stream, finished));

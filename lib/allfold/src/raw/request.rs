@@ -83,16 +83,12 @@ unsafe fn queue(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> {
 
 /// No other rank can take up a send to oneself, so it would wait for ever without its receive.
 fn check_transfers_to_self(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
-    let is_to_self = |(on, call, _): &&(&Communicator, Call, Memory)| {
-        call.kind.is_transfer() && call.rank == on.state.rank
-    };
-    if !calls.iter().any(|call| is_to_self(&call)) {
-        return Ok(());
-    }
     let mut lengths = HashMap::<_, [Vec<usize>; 2]>::new();
-    for (Communicator { state, .. }, call, memory) in calls.iter().filter(is_to_self) {
-        let pair = lengths.entry((Arc::as_ptr(state), mem::discriminant(memory))).or_default();
-        pair[usize::from(call.kind == Kind::Receive)].push(call.block_bytes());
+    for (Communicator { state, .. }, call, memory) in calls {
+        if call.kind.is_transfer() && call.rank == state.rank {
+            let pair = lengths.entry((Arc::as_ptr(state), mem::discriminant(memory))).or_default();
+            pair[usize::from(call.kind == Kind::Receive)].push(call.block_bytes());
+        }
     }
     match lengths.values().find(|[sent, received]| sent != received) {
         None => Ok(()),
