@@ -46,7 +46,7 @@ fn closing_and_aborting_give_everything_back() {
         }
         let start = Instant::now();
         while held() != before {
-            assert!(start.elapsed() < 10 * SECOND, "{:?} is not {before:?}", held());
+            assert!(start.elapsed() < 8 * SECOND, "{:?} is not {before:?}", held());
         }
     });
     program.launch(Placement::Network, 1, "").env("ALLFOLD_TRANSPORT", "rdma").run();

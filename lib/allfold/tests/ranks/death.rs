@@ -74,9 +74,9 @@ fn a_rank_that_dies_while_joining_is_named() {
             rank.report_error(&rank.try_join(Communicator::builder()).unwrap_err());
         }
     });
-    for victim in [0, 2] {
+    for (placement, victim) in Placement::LINKS.into_iter().flat_map(|it| [(it, 0), (it, 2)]) {
         assert_within(SECOND, || {
-            let mut job = program.launch(Placement::Network, 4, "").start();
+            let mut job = program.launch(placement, 4, "").start();
             (0..3).for_each(|rank| _ = job.report("joining", rank));
             // Nothing shows when a rank has reached the root, so this leaves ample time for it.
             std::thread::sleep(2 * SECOND);

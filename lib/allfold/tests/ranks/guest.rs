@@ -177,7 +177,7 @@ fn a_thousand_communicators_leave_descriptors_threads_and_mappings_flat() {
         (0..env::var("CYCLES").map_or(1000, |count| count.parse().unwrap())).for_each(cycle);
         let start = Instant::now();
         while held() != before {
-            assert!(start.elapsed() < 10 * SECOND, "{:?} is not {before:?}", held());
+            assert!(start.elapsed() < 8 * SECOND, "{:?} is not {before:?}", held());
             thread::sleep(Duration::from_millis(10));
         }
         // The C library keeps a few arenas and stacks for threads to come.
