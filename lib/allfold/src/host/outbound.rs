@@ -83,7 +83,8 @@ impl Outbound {
                 Some(streaming) => {
                     let start = Instant::now();
                     fill(streaming);
-                    self.record(start.elapsed().as_nanos() as f32 / payload.len() as f32);
+                    let time = start.elapsed().as_nanos() as f32 / payload.len() as f32;
+                    self.record(time, port.mesh().size());
                 }
             }
             lender.map_or(Ok(()), |lender| port.confirm(lender))?;
@@ -99,12 +100,14 @@ impl Outbound {
         due.then_some(self.ordinary.is_some())
     }
 
-    fn record(&mut self, nanoseconds_per_byte: f32) {
+    fn record(&mut self, nanoseconds_per_byte: f32, ranks: u32) {
         let Some(ordinary) = self.ordinary.take() else {
             self.ordinary = Some(nanoseconds_per_byte);
             return;
         };
-        let streaming_won = nanoseconds_per_byte + READERS_LOSS < ordinary;
+        // Among more than two ranks a result has several readers, and all compete for the memory.
+        let loss = if ranks > 2 { 2.0 * READERS_LOSS } else { READERS_LOSS };
+        let streaming_won = nanoseconds_per_byte + loss < ordinary;
         self.dissent = if streaming_won == self.streams { 0 } else { self.dissent + 1 };
         let interval = if self.dissent == 0 { 2 * self.interval } else { 0 };
         self.interval = interval.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
@@ -123,7 +126,7 @@ mod tests {
     fn streamed(outbound: &mut Outbound, copies: usize, ordinary: f32, streaming: f32) -> usize {
         let mut copy = || {
             let Some(streams) = outbound.next_trial() else { return outbound.streams };
-            outbound.record(if streams { streaming } else { ordinary });
+            outbound.record(if streams { streaming } else { ordinary }, 2);
             streams
         };
         (0..copies).filter(|_| copy()).count()

@@ -103,6 +103,7 @@ impl Link {
     /// An inline place is readable for `bytes`, which are at most [`INLINE_BYTES`].
     #[inline(always)]
     pub(super) unsafe fn publish(&mut self, header: &Header, bytes: usize, place: Place) {
+        let cell = self.channel.next_cell();
         let claim = &mut self.claims[(self.channel.sent() % CELLS) as usize];
         *claim = None;
         self.channel.publish(|body| {
@@ -132,6 +133,7 @@ impl Link {
             Place::Arena { .. } => {}
             Place::Loan { .. } => self.lent_through = Some(self.channel.sent()),
         }
+        prefetch::for_others(cell, touched);
         prefetch::for_writing(self.channel.next_cell(), touched);
     }
 

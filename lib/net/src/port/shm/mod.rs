@@ -149,16 +149,17 @@ impl Mapped {
         }
     }
 
-    /// Fetches the block that another small payload like the one in `slot` would get.
+    /// After a small payload was sent: hurries it along, and fetches the block that another would get.
     #[inline]
     pub(super) fn prepare_next(&self, link: usize, slot: Slot, bytes: usize) {
-        if let (Place::Arena { claim, .. }, Some(segment)) = (slot.0, self.alarm.segment())
+        if let (Place::Arena { claim, offset }, Some(segment)) = (slot.0, self.alarm.segment())
             && bytes <= PREFETCH_BYTES
-            && let arena = &self.pools[self.links[link].pool][claim.arena]
-            && let Some(position) = arena.find(bytes)
         {
-            let start = segment.as_ptr().wrapping_add(arena.offset(position));
-            prefetch::for_writing(start, bytes);
+            prefetch::for_others(segment.as_ptr().wrapping_add(offset), bytes);
+            let arena = &self.pools[self.links[link].pool][claim.arena];
+            if let Some(position) = arena.find(bytes) {
+                prefetch::for_writing(segment.as_ptr().wrapping_add(arena.offset(position)), bytes);
+            }
         }
     }
 
