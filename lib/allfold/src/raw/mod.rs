@@ -91,7 +91,7 @@ pub fn is_idle(communicator: &Communicator) -> bool {
 /// [`Communicator::wait`], which calls `meanwhile` about ten times a second.
 pub fn wait(communicator: &Communicator, meanwhile: &mut dyn FnMut()) -> Result<()> {
     const YIELD_FOR: Duration = Duration::from_millis(1);
-    const LONGEST_NAP: Duration = Duration::from_millis(2);
+    const LONGEST_NAP: Duration = Duration::from_millis(10);
     const MEANWHILE_EVERY: Duration = Duration::from_millis(100);
     let (start, mut calls) = (Instant::now(), 0);
     // Looking first means that a failure which ended the work is seen.
