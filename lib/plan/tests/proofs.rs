@@ -158,3 +158,10 @@ fn small_calls_take_few_hops_and_connections() {
         }
     }
 }
+
+#[test]
+fn sixteen_ranks_of_a_node_exchange_in_fours() {
+    let small = call(Kind::AllReduce, 2, DataType::Float32);
+    let traffic = Traffic::of(&small, &placed(16, |_| 0), Profile::HOST);
+    assert_eq!(traffic.hops, 2, "{traffic:?}");
+}

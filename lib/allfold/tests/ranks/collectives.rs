@@ -43,6 +43,19 @@ fn random_calls_over_shared_memory() {
     (1..=9).for_each(|size| program.launch(Placement::Shm, size, 150).run());
 }
 
+/// So many exchange in fours even where they share cores.
+#[test]
+fn small_reductions_among_many_ranks() {
+    let program = Program::new(|rank| {
+        let (world, mut random) = (rank.join(), Random(4));
+        for _ in 0..30 {
+            let case = Case::draw(&mut random, rank.size, 0);
+            Case { kind: Kind::AllReduce, count: 1 + random.below(40), ..case }.check(&world);
+        }
+    });
+    program.launch(Placement::Threads, 44, "").run();
+}
+
 #[test]
 fn random_calls_over_the_network() {
     let program = random_calls();

@@ -2,6 +2,7 @@
 
 mod all_gather;
 mod builder;
+mod butterfly;
 mod direct;
 mod hierarchy;
 mod reduce_scatter;
@@ -37,7 +38,8 @@ impl From<&Call> for Request {
 pub enum Algorithm {
     /// Every block goes straight to the rank that needs it.
     Direct,
-    /// Whole windows are folded up a tree. With one level this is the one-shot exchange.
+    /// Whole windows are folded up a tree. With one level this is the one-shot exchange. With a radix
+    /// of 4 an all-reduce has no leaders: every rank exchanges at every level.
     Tree {
         /// The most children of a node of the tree.
         radix: u32,
@@ -65,7 +67,8 @@ impl Algorithm {
         let radices = [64, 16, 8]
             .into_iter()
             .filter(|&radix| radix == 8 || radix <= widest_fold && radix / 2 < ranks);
-        let trees = radices.clone().map(|radix| Self::Tree { radix });
+        let butterfly = butterfly::suits(kind, topology, widest_fold).then_some(butterfly::RADIX);
+        let trees = radices.clone().chain(butterfly).map(|radix| Self::Tree { radix });
         let has_nodes = topology.nodes().len() > 1 && topology.largest_node() > 1;
         match kind {
             Kind::Barrier => trees.collect(),
@@ -85,6 +88,9 @@ impl Algorithm {
     pub fn plan(self, request: Request, rank: u32, topology: &Topology, limits: Limits) -> Plan {
         let mut builder = Builder::new(self, request, rank, topology, limits);
         match (self, request.kind) {
+            (Self::Tree { radix: butterfly::RADIX }, Kind::AllReduce | Kind::Barrier) => {
+                butterfly::build(&mut builder);
+            }
             (Self::Tree { radix }, _) => tree::build(&mut builder, radix),
             (Self::Split { radix }, _) => split::build(&mut builder, radix),
             (Self::Relay { fan_out, by_node }, _) => relay::build(&mut builder, fan_out, by_node),
