@@ -70,7 +70,10 @@ impl Executor {
     pub(crate) fn open(mesh: &Mesh, cache_bytes: Option<usize>) -> allfold_net::Result<Self> {
         let collectives = Port::open(mesh, allfold_net::Lane::Collective)?;
         let transfers = Port::open(mesh, allfold_net::Lane::Transfer)?;
-        let cache_bytes = cache_bytes.unwrap_or(profile::cache_bytes(collectives.is_crowded()));
+        let is_near = |&peer: &u32| mesh.peer(peer).machine == mesh.peer(mesh.rank()).machine;
+        let neighbours = (0..mesh.size()).filter(is_near).count();
+        let cache_bytes =
+            cache_bytes.unwrap_or(profile::cache_bytes(collectives.is_crowded(), neighbours));
         Ok(Self {
             mesh: mesh.clone(),
             collectives: Lane::new(Collectives::new(collectives, cache_bytes)),

@@ -3,8 +3,9 @@
 use allfold_plan::{Profile, Topology};
 
 /// The cache that a rank can count on, unless a setting says. Ranks need not agree on it.
-pub(super) const fn cache_bytes(crowded: bool) -> usize {
-    if crowded { 1 << 20 } else { 4 << 20 }
+/// `neighbours` are the ranks of its machine, itself included.
+pub(super) const fn cache_bytes(crowded: bool, neighbours: usize) -> usize {
+    if crowded || neighbours >= 8 { 1 << 20 } else { 4 << 20 }
 }
 
 /// `crowded` is the same on all ranks of one node, and counts only if there is no other.

@@ -93,7 +93,7 @@ pub static TABLE: &[Setting] = &[
     Setting {
         name: "ALLFOLD_CACHE_SIZE",
         choices: "a size (`524288`, `512K`, `4M`)",
-        default: "`4M`; `1M` where ranks outnumber cores",
+        default: "`4M`; `1M` with 8 or more ranks on a machine, or more than cores",
         purpose: "The CPU cache that a rank can count on. Host outputs of this size or more are written around it.",
         apply: |to, text| set(&mut to.cache_bytes, parse_size(text).ok()),
     },
