@@ -16,6 +16,7 @@ struct Charge {
 struct Channel {
   const Collective& args;
   const Team& team;
+  Charge& charge;  // In shared memory, which leaves the registers to the data.
   Fingerprint call;
   u32 rounds;  // Of this channel.
 
@@ -40,23 +41,22 @@ struct Channel {
   // Where the peer sees the place that this message can be lent from, or 0.
   INLINE u64 lender(const Operand& op) const { return op.lends && op.index < WAYS ? args.lent[(op.lends - 1) * WAYS + op.index] : 0; }
 
-  // Waits until at most `unread` messages are; false if told to stop.
-  INLINE bool await_credit(const Queue& queue, u32 peer, u32 unread) const {
-    Patience patience;
-    while (queue.unread() > unread)
-      if (patience.is_stopped(args.context, peer, LANE_COLLECTIVE, call)) return false;
-    patience.end();
-    return true;
-  }
-
-  INLINE bool await_message(const Queue& queue, u32 peer, u64& lent) const {
+  // A sender waits until at most `unread` messages are, and a receiver for its message, which may be
+  // `borrowed`. False if told to stop. Both make both loads, or their warp would make one after the other.
+  INLINE bool await_turn(u32 unread, u64& borrowed) const {
+    const Queue queue = charge.queue;
+    const bool sends = charge.op.writes;
     Patience patience;
     Fingerprint theirs;
-    while (!queue.peek(theirs, lent))
-      if (patience.is_stopped(args.context, peer, LANE_COLLECTIVE, call)) return false;
+    for (;;) {
+      const u32 pending = queue.unread();
+      const bool arrived = queue.peek(theirs, borrowed);
+      if (sends ? pending <= unread : arrived) break;
+      if (patience.is_stopped(args.context, charge.op.index, LANE_COLLECTIVE, call)) return false;
+    }
     patience.end();
-    if (!differ(call, theirs)) return true;
-    report_mismatch(args.context, peer, call, theirs);
+    if (sends || !differ(call, theirs)) return true;
+    report_mismatch(args.context, charge.op.index, call, theirs);
     await_stop(args.context);
     return false;
   }
@@ -96,46 +96,46 @@ struct Channel {
     }
   }
 
-  INLINE Charge take_charge(u32 first) const {
-    Charge charge = Charge();
+  INLINE void take_charge(u32 first) const {
     charge.op = operand(first + team.member);
     if (charge.is_message()) charge.queue.open(args.context, charge.op.index, queue_of(charge.op), charge.op.writes);
-    return charge;
   }
 
   // Finds the operand's bytes in `round`, and waits until they may be used; false if told to stop.
-  INLINE bool prepare(const Charge& charge, u32 round, Entry& entry, u64& lent) const {
+  INLINE bool prepare(u32 round, Entry& entry, u64& lent) const {
     const Operand& op = charge.op;
     const u64 offset = locate(op, round, charge.is_message() ? op.lends - 1 : op.place, charge.is_message() ? op.lent_block : op.index, entry);
     if (!charge.is_message()) {
       entry.address = offset + args.buffers[op.place];
-      entry.streaming = op.place <= PLACE_OUTPUT && (args.context.flags & STREAMING);
+      const bool is_read_soon = op.place == PLACE_OUTPUT && op.action != ACTION_COPY && (args.context.flags & LENDS_OUTPUT);
+      entry.streaming = op.place <= PLACE_OUTPUT && (args.context.flags & STREAMING) && !is_read_soon;
       return true;
     }
     entry.address = charge.queue.slot(op.writes, args.slots + queue_of(op) * 2 * args.slot_bytes, args.slot_bytes);
-    if (op.writes) {
-      if (lender(op)) lent = lender(op) + offset, entry.address = 0;
-      return await_credit(charge.queue, op.index, 1);
-    }
-    const bool arrived = await_message(charge.queue, op.index, lent);
-    if (lent) entry.address = lent;
-    return arrived;
+    const u64 place = lender(op);
+    const bool ready = await_turn(1, lent);
+    if (op.writes) lent = place ? place + offset : 0;
+    if (lent) entry.address = op.writes ? 0 : lent;
+    return ready;
   }
 
   // False if told to stop.
-  INLINE bool run_batch(Charge& charge, u32 operands, u32 iteration) const {
+  INLINE bool run_batch(u32 operands, u32 iteration) const {
     const Operand& op = charge.op;
     const bool active = team.member < operands && iteration - op.lag < rounds;
     Entry entry = Entry();
-    entry.sources = op.sources, entry.destinations = op.destinations, entry.level = op.level;
-    entry.action = op.action, entry.finishes = op.finishes, entry.partial = op.partial;
     u64 lent = 0;
-    bool stopped = active && !prepare(charge, iteration - op.lag, entry, lent);
-    if (team.member < operands) team.entries[team.member] = entry;
+    bool stopped = active && !prepare(iteration - op.lag, entry, lent);
+    if (team.member < operands) {
+      entry.sources = op.sources, entry.destinations = op.destinations, entry.level = op.level;
+      entry.action = op.action, entry.finishes = op.finishes, entry.partial = op.partial;
+      team.entries[team.member] = entry;
+    }
     if (team.any(stopped)) return false;
     if (iteration + 1 == end_iteration()) admit_next_kernel();
     work(operands, team.any(entry.address % 16 != 0));
-    team.publish(active && charge.is_message() && op.writes);
+    // Input that is lent was written before this kernel began, and needs no fence.
+    team.publish(active && charge.is_message() && op.writes && !(lent && op.lends - 1 == PLACE_INPUT));
     stopped = lent && !op.writes && load32(charge.queue.link.inbox + MAILBOX_REVOKED) != 0;
     // The lender may only have left, which fails this rank once the host sees it waited for.
     for (Patience patience; stopped && !patience.is_stopped(args.context, op.index, LANE_COLLECTIVE, call);) {}
@@ -155,25 +155,26 @@ struct Channel {
 #pragma unroll 1
     for (u32 first = 0; first + team.member < args.operands; first += TEAM_THREADS) {
       if (!lender(operand(first + team.member))) continue;
-      const Charge charge = take_charge(first);
-      stopped |= !await_credit(charge.queue, charge.op.index, 0);
+      take_charge(first);
+      u64 unused;
+      stopped |= !await_turn(0, unused);
     }
     return !team.any(stopped);
   }
 
   INLINE void run(bool failed) const {
     u32 iteration = args.first_iteration, first = 0, operands = args.first_batch;
-    Charge charge = team.member < operands ? take_charge(0) : Charge();
+    if (team.member < operands) take_charge(0);
     failed = team.any(failed);
 #pragma unroll 1
     while (!failed && iteration < end_iteration()) {
-      if ((failed = !run_batch(charge, operands, iteration))) break;
+      if ((failed = !run_batch(operands, iteration))) break;
       if ((first += operands) == args.operands) iteration++, first = 0;
       if (operands == args.operands) continue;
       // The barrier hands each queue's count to the thread that minds it next.
       team.any(false);
       operands = operand(first).batch;
-      if (team.member < operands) charge = take_charge(first);
+      if (team.member < operands) take_charge(first);
     }
     if (!failed && (args.context.flags & LENDS)) failed = !await_loans();
     if (failed) give_up(iteration, first);
@@ -202,6 +203,7 @@ INLINE void arrive(const Context& context, u64 board, Fingerprint call) {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_collective(const Collective args) {
   __shared__ Entry entries[BLOCK_TEAMS][TEAM_THREADS];
+  __shared__ Charge charges[BLOCK_TEAMS * TEAM_THREADS];
   const Context& context = args.context;
   const Team team(entries);
   const u64 calls = FIELD(State, context.state, calls), blocks_done = FIELD(State, context.state, blocks_done);
@@ -210,8 +212,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allf
   const bool failed = has_failed(context);
   if (block_index() == 0 && thread_index() == block_threads() - 1 && args.first_iteration == 0)
     publish(FIELD(Status, context.status, history[call.z % HISTORY * 4]), call);
+  if (block_index() == 0 && thread_index() == block_threads() - 1 && args.ticket) store32(FIELD(Status, context.status, ticket), args.ticket);
   if (team.index < args.channels) {
-    const Channel channel = {args, team, call, (args.rounds - team.index + args.channels - 1) / args.channels};
+    const Channel channel = {args, team, charges[thread_index()], call, (args.rounds - team.index + args.channels - 1) / args.channels};
     channel.run(failed);
   }
 

@@ -1,42 +1,14 @@
 // The kernel for small collectives among up to eight ranks: one hop, and no fence.
 //
 // Data travels in packets that carry a flag in every eight bytes, so its arrival needs no header
-// after it. Each block also sends every peer the call's fingerprint, and ends only when it has
-// theirs. No rank can therefore be two exchanges ahead, and two buffers need no credits.
+// after it.
 //
 // A lone warp runs about 300 instructions a microsecond, so their number is what a call costs. The
 // code is specialised for 2, 4 and 8 ranks, and for one word per thread and peer or for as many as fit.
 
-// Flags repeat after 2^31 exchanges. Long before, each buffer is wiped while no peer can be writing it.
-OUTLINE void wipe(u64 buffer, u32 bytes) {
-#pragma unroll 1
-  for (u32 at = 16 * thread_index(); at < bytes; at += 16 * block_threads()) store128(buffer + at, Vector());
-  fence_system();
-}
-
 struct Exchanger {
   const Exchange& args;
-  u32 flag;
-  u32 buffer;  // Where this block's packets start in a mailbox.
-
-  // Compares calls with one peer; false if told to stop. Only the first block can read the call's number
-  // before it changes, so only it compares that, and reports. The others learn it if they wait long.
-  INLINE bool await_greeting(u32 peer, Fingerprint call) const {
-    const Context& context = args.context;
-    Patience patience;
-    Fingerprint theirs;
-    Fingerprint published = call;
-    while (!load_fingerprint(args.links[peer].inbox + buffer, flag, theirs)) {
-      if (patience.polls % Patience::POLLS == Patience::POLLS - 1 && block_index()) published.z = load32(FIELD(State, context.state, exchanging));
-      if (patience.is_stopped(context, peer, LANE_COLLECTIVE, published)) return false;
-    }
-    admit_next_kernel();
-    patience.end();
-    if (!differ(call, theirs)) return true;
-    if (block_index() == 0) report_mismatch(context, peer, call, theirs);
-    await_stop(context);
-    return false;
-  }
+  const Meeting& meeting;
 
   // The bytes of each block of the buffers that this thread block moves.
   INLINE u32 start() const { return 8 * block_index() * args.block_words; }
@@ -64,7 +36,7 @@ struct Exchanger {
   _Pragma("unroll") for (u32 slot = 0; slot < RANKS; slot++) {                                           \
     const u32 j = level * RANKS + slot, rank = RANKS == 2 ? slot ^ args.context.rank : slot;             \
     const u32 word = level * block_threads() + thread_index(), offset = start() + 8 * word;              \
-    const u32 packet_at = buffer + 2 * HEADER_BYTES + 16 * word;                                         \
+    const u32 packet_at = meeting.buffer + 2 * HEADER_BYTES + 16 * word;                                 \
     const bool exists = offset < end(), is_peer = RANKS == 2 ? slot == 1 : rank != args.context.rank;    \
     (void)packet_at, (void)is_peer, (void)j;                                                             \
     __VA_ARGS__;                                                                                         \
@@ -74,7 +46,7 @@ struct Exchanger {
     EACH(words[j] = slot > 0 && !args.input_stride ? words[j - slot]
                     : exists && args.sends && rank < args.context.ranks ? read(args.input + rank * args.input_stride, offset) : 0)
     EACH(if (exists && is_peer && !failed && (args.sends >> rank & 1))
-           store128(args.links[rank].outbox + packet_at, packet(u32(words[j]), u32(words[j] >> 32), flag)))
+           store128(args.links[rank].outbox + packet_at, packet(u32(words[j]), u32(words[j] >> 32), meeting.flag)))
   }
 
   // False if told to stop.
@@ -86,7 +58,7 @@ struct Exchanger {
     while (missing) {
       Vector v[RANKS * DEPTH] = {};
       EACH(if (exists && is_peer && (missing >> j & 1)) v[j] = load128(args.links[rank].inbox + packet_at))
-      EACH(if (exists && is_peer && has_arrived(v[j], flag)) words[j] = join(v[j].x, v[j].z), missing &= ~(1u << j); (void)rank)
+      EACH(if (exists && is_peer && has_arrived(v[j], meeting.flag)) words[j] = join(v[j].x, v[j].z), missing &= ~(1u << j); (void)rank)
       if (missing && patience.is_stopped(args.context)) return false;
     }
     const bool folds = args.context.flags & FOLDS;
@@ -100,14 +72,13 @@ struct Exchanger {
    : args.context.ranks > 2 ? (is_shallow() ? method<4, 1>(__VA_ARGS__) : method<4, 2>(__VA_ARGS__))     \
    : is_shallow() ? method<2, 1>(__VA_ARGS__) : method<2, 4>(__VA_ARGS__))
 
-  // The block's last warp greets the peers, one per thread. It has data to move only in a full block.
-  INLINE bool run(Fingerprint call, bool failed) const {
-    const u32 peer = thread_index() - (block_threads() - WARP);
-    const bool greets = peer < args.context.ranks && peer != args.context.rank, moves = thread_index() < args.block_words;
+  // The warp that greets has data to move only in a full block.
+  INLINE bool run(bool failed) const {
+    const bool moves = thread_index() < args.block_words;
     u64 words[WAYS] = {};
-    if (greets && !failed) store_fingerprint(args.links[peer].outbox + buffer, call, flag);
+    if (!failed) meeting.greet();
     if (moves) SPECIALISED(send, words, failed);
-    if (failed || (greets && !await_greeting(peer, call))) return false;
+    if (failed || !meeting.await_greeting()) return false;
     return !moves || SPECIALISED(receive, words);
   }
 
@@ -119,26 +90,7 @@ struct Exchanger {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 1) allfold_exchange(const Exchange args) {
-  const Context& context = args.context;
-  const u64 counter = FIELD(State, context.state, exchanges[block_index()]), calls = FIELD(State, context.state, calls);
-  await_previous_kernel();
-  const u32 exchanges = load32(counter), number = block_index() == 0 ? load32(calls) : 0;
-  bool failed = has_failed(context);
-  if (block_threads() <= EXCHANGE_THREADS / 2 && grid_blocks() <= 2) admit_next_kernel();
-  if (block_index() == 0 && thread_index() == block_threads() - 1) store32(FIELD(State, context.state, exchanging), number);
-  const Exchanger exchanger = {args, exchanges | 1u << 31, (2 * block_index() + exchanges % 2) * args.buffer_bytes};
-  failed = any_in_block(!exchanger.run(numbered(args.fingerprint, number), failed));
-  if (failed || exchanges % (1u << 30) >= (1u << 30) - 2) {
-    if (failed) exchanger.spoil_output();
-#pragma unroll 1
-    for (u32 rank = 0; rank < context.ranks && !failed; rank++)
-      if (rank != context.rank) wipe(args.links[rank].inbox + exchanger.buffer, args.buffer_bytes);
-    any_in_block(false);
-  }
-  if (thread_index() != 0) return;
-  store32(counter, exchanges + 1);
-  if (block_index() == 0) store32(calls, number + 1);
-  if (failed) await_release(context);
-  count_finished(context, LANE_COLLECTIVE);
-}
+#undef EACH
+#undef SPECIALISED
+
+extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 1) allfold_exchange(const Exchange args) { meet<Exchanger>(args, args); }

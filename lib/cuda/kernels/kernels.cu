@@ -14,7 +14,9 @@
 #include "tasks.cuh"
 
 #include "collective.cuh"
+#include "meeting.cuh"
 #include "exchange.cuh"
+#include "split.cuh"
 #include "transfer.cuh"
 
 // Holds its stream until a lane has finished the work that other streams were given earlier.

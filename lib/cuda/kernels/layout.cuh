@@ -2,6 +2,7 @@
 static const u32 TEAM_THREADS = 256u;
 static const u32 WARP = 32u;
 static const u32 EXCHANGE_THREADS = 1024u;
+static const u32 SPLIT_THREADS = 512u;
 static const u32 BLOCK_TEAMS = 2u;
 static const u32 WAYS = 8u;
 static const u32 EXCHANGE_BLOCKS = 32u;
@@ -12,6 +13,7 @@ static const u32 MAILBOX_QUEUES = 256u;
 static const u32 QUEUE_BYTES = 256u;
 static const u32 QUEUE_CREDIT = 128u;
 static const u32 HEADER_BYTES = 64u;
+static const u32 BLANK = 4294967295u;
 static const u32 PUBLISHED = 2147483648u;
 static const u32 LANE_COLLECTIVE = 0u;
 static const u32 LANE_SEND = 1u;
@@ -21,6 +23,7 @@ static const u32 COUNTED = 1u;
 static const u32 STREAMING = 2u;
 static const u32 FOLDS = 4u;
 static const u32 LENDS = 8u;
+static const u32 LENDS_OUTPUT = 16u;
 static const u32 PLACE_INPUT = 0u;
 static const u32 PLACE_OUTPUT = 1u;
 static const u32 PLACE_SHELF = 2u;
@@ -64,7 +67,7 @@ struct Status {
   u32 stop;
   u32 release;
   u32 culprit;
-  u32 unused;
+  u32 ticket;
   u32 ours[4];
   u32 theirs[4];
   u32 paused[4];
@@ -126,8 +129,10 @@ struct Collective {
   u32 first_iteration;
   u32 end_iteration;
   u32 first_batch;
+  u32 ticket;
+  u32 unused;
 };
-static_assert(sizeof(Collective) == 400, "Collective");
+static_assert(sizeof(Collective) == 408, "Collective");
 struct Exchange {
   Context context;
   Reduction reduction;
@@ -145,6 +150,16 @@ struct Exchange {
   u32 unused;
 };
 static_assert(sizeof(Exchange) == 272, "Exchange");
+struct Split {
+  Exchange exchange;
+  u32 input_bytes;
+  u32 buffers;
+  u32 buffer_bytes;
+  u32 plain_input;
+  u32 plain_output;
+  u32 unused;
+};
+static_assert(sizeof(Split) == 296, "Split");
 struct Transfer {
   u64 buffer;
   u64 bytes;

@@ -46,7 +46,10 @@ struct Patience {
 
   // The same, and says for whom and in which call. Other threads share the record, so it is renewed.
   INLINE bool is_stopped(const Context& context, u32 peer, u32 lane, Fingerprint call) {
-    if (polls % POLLS == POLLS - 1) publish(record = wait_record(context, peer, lane), call);
+    if (polls % POLLS == POLLS - 1) {
+      if (record && record != wait_record(context, peer, lane)) withdraw(record);
+      publish(record = wait_record(context, peer, lane), call);
+    }
     return is_stopped(context);
   }
 

@@ -25,6 +25,10 @@ struct Vector {
 };
 
 INLINE u64 join(u32 low, u32 high) { return u64(high) << 32 | low; }
+INLINE Vector vector_of(u64 low, u64 high) {
+  const Vector v = {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+  return v;
+}
 template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
 
 #define REGISTER(name, source) \
@@ -70,6 +74,19 @@ INLINE bool any_at_barrier(u32 barrier, u32 threads, bool yes) {
 }
 INLINE bool any_in_block(bool yes) { return any_at_barrier(0, block_threads(), yes); }
 
+INLINE u32 highest_bit(u32 bits) {
+  u32 position;
+  asm("bfind.u32 %0, %1;" : "=r"(position) : "r"(bits));
+  return position;
+}
+
+// The four bytes that start `shift` bytes into two adjacent words.
+INLINE u32 splice(u32 low, u32 high, u32 shift) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(0x3210 + 0x1111 * shift));
+  return bytes;
+}
+
 INLINE u32 atomic_add(u64 address, u32 value) {
   u32 before;
   asm volatile("atom.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(address), "r"(value) : "memory");
@@ -110,11 +127,21 @@ INLINE void store32(u64 address, u32 value) {
   }
 VECTOR_LOAD(load128, "ld.volatile.global")
 VECTOR_STORE(store128, "st.volatile.global")
-// For the rank's own buffers: the lines are the first to leave the cache.
+// For the rank's own buffers.
+VECTOR_LOAD(load128_cached, "ld.global")
+// The same, but the lines are the first to leave the cache.
 VECTOR_LOAD(load128_streaming, "ld.global.cs")
 VECTOR_STORE(store128_streaming, "st.global.cs")
 // For data that a fence and a header will publish.
 VECTOR_STORE(store128_plain, "st.global")
+
+// Single bytes of the rank's own buffers.
+INLINE u32 load8_cached(u64 address) {
+  u32 value;
+  asm volatile("ld.global.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+INLINE void store8_plain(u64 address, u32 value) { asm volatile("st.global.u8 [%0], %1;" ::"l"(address), "r"(value) : "memory"); }
 
 // Up to 8 bytes at any address, as a little-endian word.
 OUTLINE u64 load_bytes(u64 address, u32 bytes) {

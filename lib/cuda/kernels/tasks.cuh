@@ -4,7 +4,9 @@
 // warps take in turn, so that short tasks run side by side. A tile is a few rows, of a vector per thread.
 
 static const u32 TEAM_WARPS = TEAM_THREADS / WARP;
-static const u32 COPY_ROWS = 16;
+// What a thread has in flight, which fills half of its registers.
+static const u32 TILE_VECTORS = 16;
+static const u32 SPLICED_ROWS = 4;
 static const u32 ROW_BYTES = WARP * sizeof(Vector);
 
 // A task's entries are adjacent, sources first, and its first entry describes it.
@@ -41,12 +43,10 @@ struct Team {
 
 // Sixteen bytes that start `shift` bytes into two adjacent vectors.
 INLINE Vector splice(Vector low, Vector high, u32 shift) {
-  const u64 a = join(low.x, low.y), b = join(low.z, low.w), c = join(high.x, high.y), d = join(high.z, high.w);
-  const u64 first = shift & 8 ? b : a, second = shift & 8 ? c : b, third = shift & 8 ? d : c;
-  const u32 bits = 8 * (shift % 8);
-  const u64 left = first >> bits | second << 1 << (63 - bits), right = second >> bits | third << 1 << (63 - bits);
-  const Vector v = {u32(left), u32(left >> 32), u32(right), u32(right >> 32)};
-  return v;
+  if (shift & 8) low = Vector{low.z, low.w, high.x, high.y}, high.x = high.z, high.y = high.w;
+  if (shift & 4) low = Vector{low.y, low.z, low.w, high.x}, high.x = high.y;
+  shift %= 4;
+  return Vector{splice(low.x, low.y, shift), splice(low.y, low.z, shift), splice(low.z, low.w, shift), splice(low.w, high.x, shift)};
 }
 
 // A thread's part of a tile: one vector from each of the first `rows` rows.
@@ -59,6 +59,19 @@ template <u32 ROWS> INLINE void load_rows(Vector (&v)[ROWS], u64 address, bool s
 #pragma unroll
     for (i32 j = 0; j < i32(ROWS); j++)
       if (j < rows) v[j] = load128(address + j * ROW_BYTES);
+  }
+}
+
+// Makes rows that were loaded from the aligned address below `address` into those that start there.
+// That reads up to 15 bytes past them.
+template <u32 ROWS> INLINE void realign(Vector (&v)[ROWS], u64 address, bool streaming, i32 rows) {
+  const u32 AT_ONCE = ROWS <= 4 ? ROWS : ROWS / 2;
+#pragma unroll
+  for (u32 first = 0; first < ROWS; first += AT_ONCE) {
+    Vector next[AT_ONCE] = {};
+    load_rows(next, (address & ~15ull) + 16 + first * ROW_BYTES, streaming, rows - first);
+#pragma unroll
+    for (u32 j = 0; j < AT_ONCE; j++) v[first + j] = splice(v[first + j], next[j], address % 16);
   }
 }
 
@@ -99,7 +112,7 @@ struct AlignedCopy {
   const Entry* task;
 
   INLINE void operator()(u32 at, i32 rows) const {
-    Vector v[COPY_ROWS] = {};
+    Vector v[TILE_VECTORS] = {};
     load_rows(v, task->address + at, task->streaming, rows);
     store_rows(v, task + 1, task + 1 + task->destinations, at, rows);
   }
@@ -107,17 +120,15 @@ struct AlignedCopy {
 
 // Copies to one destination, from where that is aligned: stores are what misalignment slows most.
 struct SplicedCopy {
-  u64 from;
-  const Entry* to;
+  const Entry *task, *to;
   u32 head;
 
   INLINE void operator()(u32 at, i32 rows) const {
-    Vector low[WAYS / 2] = {}, high[WAYS / 2] = {};
-    load_rows(low, (from & ~15ull) + at, false, rows);
-    load_rows(high, (from & ~15ull) + at + 16, false, rows);
-#pragma unroll
-    for (u32 j = 0; j < WAYS / 2; j++) low[j] = splice(low[j], high[j], from % 16);
-    store_rows(low, to, to + 1, head + at, rows);
+    const u64 from = task->address + head + at;
+    Vector v[SPLICED_ROWS] = {};
+    load_rows(v, from & ~15ull, task->streaming, rows);
+    if (from % 16) realign(v, from, task->streaming, rows);
+    store_rows(v, to, to + 1, head + at, rows);
   }
 };
 
@@ -139,16 +150,17 @@ OUTLINE u32 copy_misaligned(Warp warp, const Entry* task) {
     if (!to->address) continue;
     const u32 head = least(-u32(to->address) % 16, task->bytes), rest = task->bytes - head;
     const u32 body = rest < 32 ? 0 : (rest - 16) & ~15u;
-    warp.share<WAYS / 2>(body, SplicedCopy{task->address + head, to, head});
+    warp.share<SPLICED_ROWS>(body, SplicedCopy{task, to, head});
     copy_ends(warp, task, to, to + 1, head, body);
   }
   return warp.turn;
 }
 
-INLINE bool is_aligned(const Entry* task) {
+// Whether the task's operands are, from the `first` on.
+INLINE bool is_aligned(const Entry* task, u32 first = 0) {
   u32 bits = 0;
 #pragma unroll 1
-  for (u32 i = 0; i < u32(task->sources + task->destinations); i++) bits |= u32(task[i].address);
+  for (u32 i = first; i < u32(task->sources + task->destinations); i++) bits |= u32(task[i].address);
   return bits % 16 == 0;
 }
 
@@ -159,7 +171,7 @@ INLINE void copy(Warp& warp, const Entry* task, bool aligned) {
   for (; !task[first].address || task[first].address == task->address; first++)
     if (first == task->destinations) return;
   if (!aligned) return void(warp.turn = copy_misaligned(warp, task));
-  warp.share<COPY_ROWS>(task->bytes & ~15u, AlignedCopy{task});
+  warp.share<TILE_VECTORS>(task->bytes & ~15u, AlignedCopy{task});
   if (task->bytes % 16) copy_ends(warp, task, task + 1, task + 1 + task->destinations, 0, task->bytes & ~15u);
 }
 
@@ -194,18 +206,16 @@ struct ElementFold {
 
 OUTLINE void fold_elements(ElementFold fold, u32 data_type) { with_format(data_type, fold); }
 
-// The fast fold: aligned sums of up to RANKS sources.
-template <class Format, u32 RANKS> struct AlignedSum {
-  static const u32 ROWS = WAYS / RANKS;
+// The fast fold: sums of up to RANKS sources, into aligned destinations.
+template <u32 RANKS> struct AlignedSum {
+  // With eight rows, a slot would have too few tiles to keep a team's warps level.
+  static const u32 ROWS = RANKS == 2 ? 6 : TILE_VECTORS / RANKS;
   const Entry* task;
-  u32 divisor;
+  u32 data_type, divisor;
+  bool aligned_sources;
 
-  INLINE void operator()(u32 at, i32 rows) const {
-    const Shape shape = {task->sources, RANKS, divisor};
-    Vector v[RANKS][ROWS] = {};
-#pragma unroll
-    for (u32 s = 0; s < RANKS; s++)
-      if (s < shape.sources) load_rows(v[s], task[s].address + at, task[s].streaming, rows);
+  // The results replace the first source.
+  template <class Format> INLINE void sum(Vector (&v)[RANKS][ROWS], Shape shape) const {
 #pragma unroll
     for (u32 j = 0; j < ROWS; j++) {
       u64 low[RANKS], high[RANKS];
@@ -213,17 +223,29 @@ template <class Format, u32 RANKS> struct AlignedSum {
       for (u32 s = 0; s < RANKS; s++) low[s] = join(v[s][j].x, v[s][j].y), high[s] = join(v[s][j].z, v[s][j].w);
       sum_unrolled<Format>(low, shape);
       sum_unrolled<Format>(high, shape);
-      v[0][j] = Vector{u32(low[0]), u32(low[0] >> 32), u32(high[0]), u32(high[0] >> 32)};
+      v[0][j] = vector_of(low[0], high[0]);
     }
+  }
+
+  INLINE void operator()(u32 at, i32 rows) const {
+    const Shape shape = {task->sources, RANKS, divisor};
+    Vector v[RANKS][ROWS] = {};
+#pragma unroll
+    for (u32 s = 0; s < RANKS; s++)
+      if (s < shape.sources) load_rows(v[s], (task[s].address & ~15ull) + at, task[s].streaming, rows);
+    if (!aligned_sources) {
+#pragma unroll
+      for (u32 s = 0; s < RANKS; s++)
+        if (s < shape.sources && task[s].address % 16) realign(v[s], task[s].address + at, task[s].streaming, rows);
+    }
+    if (data_type == FLOAT32) sum<Float32>(v, shape);
+    else if (data_type == BFLOAT16) sum<Bfloat16>(v, shape);
+    else sum<Float16>(v, shape);
     store_rows(v[0], task + shape.sources, task + shape.sources + task->destinations, at, rows);
   }
 };
 
-template <class Format> INLINE void sum_aligned(Warp& warp, const Entry* task, u32 bytes, u32 divisor) {
-  if (task->sources <= 2) warp.share<AlignedSum<Format, 2>::ROWS>(bytes, AlignedSum<Format, 2>{task, divisor});
-  else if (task->sources <= 4) warp.share<AlignedSum<Format, 4>::ROWS>(bytes, AlignedSum<Format, 4>{task, divisor});
-  else warp.share<AlignedSum<Format, 8>::ROWS>(bytes, AlignedSum<Format, 8>{task, divisor});
-}
+template <u32 RANKS> INLINE void sum_aligned(Warp& warp, const AlignedSum<RANKS>& sum, u32 bytes) { warp.share<AlignedSum<RANKS>::ROWS>(bytes, sum); }
 
 // Any type, operator and alignment, a vector at a time.
 struct VectorFold {
@@ -251,7 +273,7 @@ struct VectorFold {
 #pragma unroll 1
     for (const Entry* to = task + shape.sources; to < task + shape.sources + task->destinations; to++) {
       if (!to->address) continue;
-      if (to->address % 16 == 0) store128_plain(to->address + at, Vector{u32(low), u32(low >> 32), u32(high), u32(high >> 32)});
+      if (to->address % 16 == 0) store128_plain(to->address + at, vector_of(low, high));
       else store_bytes(to->address + at, 8, low), store_bytes(to->address + at + 8, 8, high);
     }
   }
@@ -268,10 +290,10 @@ INLINE void fold(Warp& warp, const Entry* task, bool aligned, const Reduction& r
   if (task->action == ACTION_FOLD_VECTORS) {
     // A misaligned load reads up to 15 bytes past its vector, so the last one is left to the tail.
     body = aligned ? task->bytes & ~15u : task->bytes < 32 ? 0 : (task->bytes - 16) & ~15u;
-    if (!aligned || !is_unrolled(divisor, reduction.data_type, reduction.operation)) warp.turn = fold_vectors(warp, VectorFold{task, reduction.data_type, reduction.operation, divisor}, body);
-    else if (reduction.data_type == FLOAT32) sum_aligned<Float32>(warp, task, body, divisor);
-    else if (reduction.data_type == BFLOAT16) sum_aligned<Bfloat16>(warp, task, body, divisor);
-    else sum_aligned<Float16>(warp, task, body, divisor);
+    if (!(aligned || is_aligned(task, task->sources)) || !is_unrolled(divisor, reduction.data_type, reduction.operation)) warp.turn = fold_vectors(warp, VectorFold{task, reduction.data_type, reduction.operation, divisor}, body);
+    else if (task->sources <= 2) sum_aligned<2>(warp, {task, reduction.data_type, divisor, aligned}, body);
+    else if (task->sources <= 4) sum_aligned<4>(warp, {task, reduction.data_type, divisor, aligned}, body);
+    else sum_aligned<8>(warp, {task, reduction.data_type, divisor, aligned}, body);
   }
   if (body == task->bytes) return;
   const u64 scalar = reduction.scalar_at ? load_bytes(reduction.scalar_at, reduction.element_bytes) : reduction.scalar;

@@ -21,6 +21,7 @@ struct Item {
   INLINE u32 lane() const { return sends ? LANE_SEND : LANE_RECEIVE; }
   INLINE Counters* counters() const { return Queue::counters(args.context, peer, args.first_queue + channel, sends); }
   INLINE bool is_done() const { return transfer == end; }
+  INLINE bool awaits_data() const { return !is_done() && !sends; }
   INLINE u32 bytes() const { return u32(least(u64(args.transfers[transfer].window), args.transfers[transfer].bytes - at)); }
 
   INLINE Fingerprint call() const {
@@ -103,8 +104,10 @@ extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allf
   if (minds) item.open(team.index + team.member * teams);
 
   bool failed = team.any(has_failed(args.context));
+  // The loops end with their barrier. One at the head may be copied onto both sides of the branch before it,
+  // and the threads of a warp would then meet at different ones.
 #pragma unroll 1
-  while (!failed && team.any(!item.is_done())) {
+  for (bool pending = !failed && team.any(!item.is_done()); pending; pending = team.any(!item.is_done())) {
     bool ready = false, stopped = false;
     // A team with one item has nothing else to do, and waits without its barriers.
     while (!item.is_done() && !(ready = item.is_ready()) && !(stopped = item.is_stopped()) && items == 1) {}
@@ -120,8 +123,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allf
   }
 
 #pragma unroll 1
-  while (failed && team.any(!item.is_done() && !item.sends)) {
-    const bool spoils = !item.is_done() && !item.sends;
+  for (bool pending = failed && team.any(item.awaits_data()); pending; pending = team.any(item.awaits_data())) {
+    const bool spoils = item.awaits_data();
     if (minds) item.describe(team.entries + 2 * team.member, spoils);
     team.any(false);
 #pragma unroll 1

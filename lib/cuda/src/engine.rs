@@ -104,9 +104,11 @@ impl Engine {
     /// The call and stream are valid, and the buffers outlive the call's work on the stream.
     #[inline]
     pub unsafe fn launch(&self, call: &Call, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise, and the context is current.
-        self.with_launcher(|launcher| unsafe {
-            launcher.launch(call, Target::of(self.gpu(), stream)?)
+        self.with_launcher(|launcher| {
+            // SAFETY: the caller's promise, and the context is current.
+            unsafe { launcher.launch(call, Target::of(self.gpu(), stream)?) }?;
+            self.hold(launcher);
+            Ok(())
         })
     }
 
@@ -127,6 +129,13 @@ impl Engine {
         let _inside = self.gpu().enter_briefly()?;
         self.launched.store(true, Relaxed);
         work(&mut self.parts.launcher.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Waits a little for what was just launched, where processes [take turns](crate::pace).
+    #[inline]
+    pub(crate) fn hold(&self, launcher: &mut Launcher) {
+        let status = &self.parts.status;
+        launcher.pace.hold(|| (!status.is_stopped()).then(|| status.ticket()));
     }
 
     /// Whether any call has been queued or captured.

@@ -12,7 +12,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
 
 use crate::driver::{code, unless};
 use crate::geometry::{Geometry, Mode, PAGE};
-use crate::layout::{Board, Link, WAYS};
+use crate::layout::{BLANK, Board, Link, WAYS};
 use crate::memory::{self, DeviceMemory, Handle, Import, Pinned};
 use crate::proxy::Proxy;
 use crate::stream::OwnStream;
@@ -121,8 +121,7 @@ pub(crate) struct Fabric {
 struct Neighbours {
     ranks: Vec<u32>,
     own: u32,
-    mailbox_bytes: usize,
-    shelf_bytes: usize,
+    geometry: Geometry,
 }
 
 impl Neighbours {
@@ -131,17 +130,17 @@ impl Neighbours {
     }
 
     fn inbox_bytes(&self) -> usize {
-        (self.shelf_offset() + self.shelf_bytes).max(PAGE as usize)
+        self.geometry.inbox_bytes(self.ranks.len() as u32).max(PAGE as usize)
     }
 
     fn shelf_offset(&self) -> usize {
-        (self.ranks.len() - 1) * self.mailbox_bytes
+        (self.ranks.len() - 1) * self.geometry.mailbox_bytes()
     }
 
     /// Where in the inbox of `reader` the mailbox of `writer` starts.
     fn offset(&self, reader: u32, writer: u32) -> usize {
         (self.ranks.partition_point(|&rank| rank < writer) - usize::from(reader < writer))
-            * self.mailbox_bytes
+            * self.geometry.mailbox_bytes()
     }
 }
 
@@ -155,12 +154,7 @@ impl Fabric {
         let (geometry, own) = (agreement.geometry, mesh.rank());
         let (ranks, remote): (Vec<_>, Vec<_>) =
             (0..mesh.size()).partition(|&rank| mesh.peer(rank).machine == mesh.peer(own).machine);
-        let neighbours = Neighbours {
-            ranks,
-            own,
-            mailbox_bytes: geometry.mailbox_bytes(),
-            shelf_bytes: geometry.shelf_bytes(),
-        };
+        let neighbours = Neighbours { ranks, own, geometry };
         let links = vec![Link::zeroed(); mesh.size() as usize];
         let mut fabric = Self {
             links,
@@ -196,7 +190,13 @@ impl Fabric {
     ) -> Result<bool> {
         let inbox = Arc::new(DeviceMemory::new(gpu, neighbours.inbox_bytes())?);
         // SAFETY: it was just allocated.
-        unsafe { stream.zero(inbox.address, neighbours.inbox_bytes()) }?;
+        unsafe { stream.fill(inbox.address, neighbours.inbox_bytes(), 0) }?;
+        let vectors = neighbours.geometry.vectors() as usize..neighbours.geometry.slots() as usize;
+        for peer in neighbours.peers().filter(|_| !vectors.is_empty()) {
+            let start = neighbours.offset(neighbours.own, peer) + vectors.start;
+            // SAFETY: the range is part of it.
+            unsafe { stream.fill(inbox.address + start as u64, vectors.len(), BLANK as u8) }?;
+        }
         stream.synchronize()?;
         {
             let mut inboxes = INBOXES.get().lock().unwrap_or_else(PoisonError::into_inner);
@@ -220,7 +220,7 @@ impl Fabric {
             Result::Ok(())
         });
         let all_mapped = !gather(mesh, u8::from(mapped.is_ok()))?.contains(&0);
-        if all_mapped && neighbours.shelf_bytes > 0 {
+        if all_mapped && neighbours.geometry.shelf_bytes() > 0 {
             let mut inboxes = [inbox.address; WAYS as usize];
             for peer in neighbours.peers() {
                 inboxes[peer as usize] = self.links[peer as usize].outbox
@@ -266,7 +266,7 @@ impl Fabric {
                 gpu,
                 inbox,
                 neighbours.offset(reader, writer),
-                neighbours.mailbox_bytes,
+                neighbours.geometry.mailbox_bytes(),
             )?;
             let address = mailbox.address;
             self.keeps.push(Box::new(mailbox));

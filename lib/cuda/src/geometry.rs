@@ -1,11 +1,11 @@
 //! How many blocks, channels and bytes a communicator uses. Every rank works out the same.
 //!
-//! A mailbox holds, in order: the queues' controls, the exchange kernel's packets, the slots of the
-//! collective queues (two tracks a channel) and the slots of the transfer queues.
+//! A mailbox holds, in order: the queues' controls, the exchange kernel's packets, the split kernel's
+//! vectors, the slots of the collective queues (two tracks a channel) and those of the transfer queues.
 
 use std::ops::Range;
 
-use allfold_plan::{Limits, LinkCost, Profile};
+use allfold_plan::{Kind, Limits, LinkCost, Profile};
 
 use crate::layout::{
     BLOCK_TEAMS, EXCHANGE_BLOCKS, EXCHANGE_THREADS, HEADER_BYTES, MAILBOX_QUEUES, QUEUE_BYTES, WAYS,
@@ -17,8 +17,12 @@ const MIB: u32 = 1 << 20;
 pub(crate) const PAGE: u32 = 64 * KIB;
 /// Cuts fall on whole cache lines.
 const ALIGN: u32 = 128;
-/// Larger slots mean fewer waits, but on an H100 they no longer stay in the L2 cache.
-const CACHED_SLOT: u32 = 44 * KIB;
+/// Larger messages mean fewer waits, but on an H100 they no longer stay in the L2 cache.
+const CACHED_MESSAGE: u32 = 44 * KIB;
+/// What the mailboxes and shelf of up to eight ranks may hold, which leaves some of 64 MiB for the rest.
+const INBOX_BYTES: usize = 61 << 20;
+/// The most of that for the split kernel. Plans are faster for calls that need more.
+const SPLIT_BYTES: usize = 12 << 20;
 
 /// How the ranks' kernels relate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +48,8 @@ pub(crate) struct Geometry {
     pub scratch_bytes: u32,
     /// 0 where the exchange kernel is not used.
     pub exchange_blocks: u32,
+    /// Each of the two buffers that those blocks have in the split kernel.
+    pub split_buffer_bytes: u32,
 }
 
 impl Geometry {
@@ -52,7 +58,7 @@ impl Geometry {
         let peers = (ranks - 1).max(1);
         // Waiting kernels leave half of the GPU to other work, other communicators' included.
         let (blocks, budget, transfer_budget, largest_slot) = match mode {
-            Mode::Concurrent => ((multiprocessors / 2).min(32), 34 * MIB, 12 * MIB, CACHED_SLOT),
+            Mode::Concurrent => ((multiprocessors / 2).min(32), 34 * MIB, 12 * MIB, 64 * KIB),
             Mode::TimeSliced => (multiprocessors.min(256 / ranks), 52 * MIB, 6 * MIB, 256 * KIB),
             Mode::Networked => ((multiprocessors / 2).min(8), 12 * MIB, 4 * MIB, 256 * KIB),
         };
@@ -62,25 +68,49 @@ impl Geometry {
         let transfer_channels = (teams / 2).min(transfer_budget / peers / (2 * 32 * KIB)).max(1);
         let fit = |bytes: u32, largest| bytes.clamp(4 * KIB, largest) / KIB * KIB;
         let flat = mode != Mode::Networked && ranks <= WAYS;
-        Self {
+        // An all-to-all fills every peer's slots, which among many ranks would leave the cache.
+        let many = mode == Mode::Concurrent && ranks > 4;
+        let largest_transfer_slot = if many { CACHED_MESSAGE } else { 256 * KIB };
+        let mut geometry = Self {
             mode,
             ranks,
             blocks,
             channels,
             slot_bytes: fit(budget / peers / (4 * channels), largest_slot),
             transfer_channels,
-            transfer_slot_bytes: fit(transfer_budget / peers / (2 * transfer_channels), 256 * KIB),
+            transfer_slot_bytes: fit(
+                transfer_budget / peers / (2 * transfer_channels),
+                largest_transfer_slot,
+            ),
             scratch_bytes: if flat { 0 } else { 8 * MIB / channels / KIB * KIB },
             exchange_blocks: if flat && mode == Mode::Concurrent {
                 blocks.min(EXCHANGE_BLOCKS)
             } else {
                 0
             },
-        }
+            split_buffer_bytes: 0,
+        };
+        let spare = INBOX_BYTES.saturating_sub(geometry.inbox_bytes(ranks)).min(SPLIT_BYTES) as u32;
+        let buffers = 2 * geometry.exchange_blocks * peers;
+        geometry.split_buffer_bytes = spare.checked_div(buffers).unwrap_or(0) / KIB * KIB;
+        geometry
     }
 
-    pub(crate) fn profile(&self) -> Profile {
-        let message_bytes = self.slot_bytes as usize;
+    /// How much of a slot a collective uses.
+    fn message_bytes(&self, kind: Kind) -> u32 {
+        let cached = match kind {
+            _ if self.mode != Mode::Concurrent => self.slot_bytes,
+            // Only the root has a message under way.
+            Kind::Broadcast => self.slot_bytes,
+            // Every byte passes through a slot, with little else to do, so the misses show most.
+            Kind::ReduceScatter => (128 / self.ranks * KIB).clamp(16 * KIB, CACHED_MESSAGE),
+            _ => CACHED_MESSAGE,
+        };
+        cached.min(self.slot_bytes)
+    }
+
+    pub(crate) fn profile(&self, kind: Kind) -> Profile {
+        let message_bytes = self.message_bytes(kind) as usize;
         // A multiprocessor moves about 50 bytes a nanosecond.
         let per_byte = 0.02 / f64::from(self.blocks);
         // A turn on the GPU is worth an extra pass over about as much as the mailboxes hold.
@@ -126,8 +156,12 @@ impl Geometry {
         Self::control(self.queues())
     }
 
-    pub(crate) fn slots(&self) -> u32 {
+    pub(crate) fn vectors(&self) -> u32 {
         self.packets() + 2 * self.exchange_blocks * self.exchange_buffer_bytes()
+    }
+
+    pub(crate) fn slots(&self) -> u32 {
+        self.vectors() + 2 * self.exchange_blocks * self.split_buffer_bytes
     }
 
     pub(crate) fn transfer_slots(&self) -> u32 {
@@ -153,6 +187,11 @@ impl Geometry {
     pub(crate) fn mailbox_bytes(&self) -> usize {
         self.slot(self.queues() - 1, 1).end.next_multiple_of(PAGE) as usize
     }
+
+    /// A mailbox for each other rank of a machine that has `neighbours` in all, then the shelf.
+    pub(crate) fn inbox_bytes(&self, neighbours: u32) -> usize {
+        (neighbours as usize - 1) * self.mailbox_bytes() + self.shelf_bytes()
+    }
 }
 
 #[cfg(test)]
@@ -167,9 +206,7 @@ mod tests {
             {
                 let geometry = Geometry::new(mode, ranks, multiprocessors, u32::MAX);
                 let scratch = (geometry.channels * geometry.scratch_bytes) as usize;
-                let bytes = (ranks as usize - 1) * geometry.mailbox_bytes()
-                    + geometry.shelf_bytes()
-                    + scratch;
+                let bytes = geometry.inbox_bytes(ranks) + scratch;
                 assert!(
                     bytes <= if ranks <= 8 { 62 << 20 } else { 72 << 20 },
                     "{bytes} bytes for {geometry:?}"

@@ -21,8 +21,13 @@ static BASELINE: &[u8] = include_bytes!("../kernels/baseline.ptx");
 static MACHINE_CODE: &[(i32, &[u8])] = include!(concat!(env!("OUT_DIR"), "/machine_code.rs"));
 static LOADED: PerProcess<Mutex<Vec<Weak<Kernels>>>> = PerProcess::new();
 
-const NAMES: [&CStr; 4] =
-    [c"allfold_collective", c"allfold_exchange", c"allfold_transfer", c"allfold_gate"];
+const NAMES: [&CStr; 5] = [
+    c"allfold_collective",
+    c"allfold_exchange",
+    c"allfold_split",
+    c"allfold_transfer",
+    c"allfold_gate",
+];
 
 /// The one argument of a kernel.
 pub(crate) trait Arguments: Pod {
@@ -38,11 +43,14 @@ impl Arguments for layout::Collective {
 impl Arguments for layout::Exchange {
     const KERNEL: usize = 1;
 }
-impl Arguments for layout::Transfers {
+impl Arguments for layout::Split {
     const KERNEL: usize = 2;
 }
-impl Arguments for layout::Gate {
+impl Arguments for layout::Transfers {
     const KERNEL: usize = 3;
+}
+impl Arguments for layout::Gate {
+    const KERNEL: usize = 4;
     const STARTS_EARLY: bool = false;
 }
 
@@ -87,7 +95,7 @@ impl Kernels {
             gpu: gpu.clone(),
             file: file.map(Path::to_owned),
             module,
-            functions: [ptr::null_mut(); 4],
+            functions: [ptr::null_mut(); NAMES.len()],
             can_start_early: false,
         };
         for (function, name) in kernels.functions.iter_mut().zip(NAMES) {

@@ -44,6 +44,8 @@ shared! {
     const WARP = 32;
     /// The most threads in a block of the exchange kernel.
     const EXCHANGE_THREADS = 1024;
+    /// The most threads in a block of the split kernel.
+    const SPLIT_THREADS = 512;
     /// Teams in a full block.
     const BLOCK_TEAMS = 2;
     /// The most ranks that exchange packets or lend buffers, and the most sources of a vector fold.
@@ -63,6 +65,8 @@ shared! {
     const QUEUE_CREDIT = 128;
     /// Eight pairs of a word and the message's number: the fingerprint, a lent address, the length.
     const HEADER_BYTES = 64;
+    /// What the split kernel's buffers hold while no data is in them.
+    const BLANK = u32::MAX;
 
     /// Set in the second word of a fingerprint that is published in [`Status`].
     const PUBLISHED = 1 << 31;
@@ -80,6 +84,8 @@ shared! {
     const FOLDS = 4;
     /// Some of [`Collective::lent`] is set.
     const LENDS = 8;
+    /// Peers read results from the output, so these should stay in the cache.
+    const LENDS_OUTPUT = 16;
 
     const PLACE_INPUT = 0;
     const PLACE_OUTPUT = 1;
@@ -153,7 +159,8 @@ shared! {
         release: u32,
         /// One more than the rank whose call differs from ours, once both are written below.
         culprit: u32,
-        unused: u32,
+        /// The latest [`Collective::ticket`] whose launch has started.
+        ticket: u32,
         ours: u32[4],
         theirs: u32[4],
         /// The call whose stream is waiting at the board.
@@ -235,6 +242,9 @@ shared! {
         end_iteration: u32,
         /// Operands in the first batch.
         first_batch: u32,
+        /// If not 0, the host waits for this launch to start.
+        ticket: u32,
+        unused: u32,
     }
 
     /// The arguments of the kernel for small collectives.
@@ -258,6 +268,23 @@ shared! {
         block_words: u32,
         /// Bytes of packets that one thread block has room for, in each of its two buffers.
         buffer_bytes: u32,
+        unused: u32,
+    }
+
+    /// The arguments of the kernel for float reductions of middling size.
+    struct Split {
+        /// Here a block of the buffers is the share that one rank folds. `sends` are the ranks that get
+        /// our result, and `receives` the peers whose results we get.
+        exchange: Exchange,
+        /// The last shares end with the input.
+        input_bytes: u32,
+        /// How far the buffers for vectors lie behind the packets.
+        buffers: u32,
+        /// Each thread block has two of these, with the inputs first and then the results.
+        buffer_bytes: u32,
+        /// How much of every share of the input, and of the output, is whole aligned vectors.
+        plain_input: u32,
+        plain_output: u32,
         unused: u32,
     }
 

@@ -17,6 +17,7 @@ mod launch;
 mod layout;
 mod lending;
 mod memory;
+mod pace;
 mod proxy;
 mod status;
 mod stream;

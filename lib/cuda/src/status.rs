@@ -82,6 +82,10 @@ impl StatusPage {
         self.page.word(offset_of!(Status, stop)).load(Relaxed) != 0
     }
 
+    pub(crate) fn ticket(&self) -> u32 {
+        self.page.word(offset_of!(Status, ticket)).load(Relaxed)
+    }
+
     pub(crate) fn release(&self) {
         self.page.word(offset_of!(Status, release)).store(1, SeqCst);
     }

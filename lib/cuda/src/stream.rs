@@ -84,13 +84,13 @@ impl OwnStream {
         unsafe { Target::of(&self.gpu, self.stream) }
     }
 
-    /// Queues the zeroing of device memory.
+    /// Queues the filling of device memory with one byte.
     ///
     /// # Safety
     /// The range is ours to write.
-    pub(crate) unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+    pub(crate) unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.gpu.driver.fill(address, 0, bytes, self.stream.0) }
+        unsafe { self.gpu.driver.fill(address, value, bytes, self.stream.0) }
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::{thread, time::Duration};
 
 use allfold::{Communicator, ReduceOp};
+use allfold_test_time::cpu_time;
 
 use crate::harness::{Placement, Program, SECOND, assert_contains, assert_within, raise};
 
@@ -84,13 +85,6 @@ fn a_join_that_times_out_lists_the_missing_ranks() {
         assert_eq!(error.kind, "Timeout", "{error:?}");
         assert_contains(&error.message, &["1, 3"]);
     }
-}
-
-fn cpu_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a `timespec`.
-    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) }, 0);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 #[test]

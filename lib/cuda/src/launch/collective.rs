@@ -6,7 +6,7 @@ use allfold_plan::{Call, Fingerprint, Memory};
 
 use super::{Launcher, reduction_of};
 use crate::Result;
-use crate::layout::{Board, Collective, LANE_COLLECTIVE, LENDS, TEAM_THREADS};
+use crate::layout::{Board, Collective, LANE_COLLECTIVE, LENDS, LENDS_OUTPUT, TEAM_THREADS};
 use crate::status::words_of;
 use crate::stream::Target;
 
@@ -21,7 +21,7 @@ impl Launcher {
     pub(super) unsafe fn launch_plan(&mut self, call: &Call, target: Target) -> Result<()> {
         let (rig, geometry) = (&self.rig, self.rig.geometry);
         let (rank, ranks) = (rig.context.rank, rig.context.ranks);
-        let plan = self.planner.plan(call);
+        let plan = self.planners[call.kind as usize].plan(call);
         // From what every rank knows, so not from the sizes of this rank's buffers.
         let (read, written) = call.kind.blocks(true, ranks);
         let bytes = read.max(written) as usize * call.block_bytes();
@@ -40,15 +40,14 @@ impl Launcher {
             _ => Default::default(),
         };
         let mut lent = [lend(0), lend(1), Default::default()];
-        let shelves = shelf != 0
-            && bytes >= SHELF_BYTES
-            && lent.as_flattened().iter().all(|&address| address == 0);
+        let any = |addresses: &[u64]| addresses.iter().any(|&address| address != 0);
+        let shelves = shelf != 0 && bytes >= SHELF_BYTES && !any(lent.as_flattened());
         if shelves {
             lent[2] = self.shelf;
         }
         let mut context = rig.context(target, bytes);
-        context.flags |=
-            if lent.as_flattened().iter().any(|&address| address != 0) { LENDS } else { 0 };
+        context.flags |= if any(lent.as_flattened()) { LENDS } else { 0 };
+        context.flags |= if any(&lent[1]) { LENDS_OUTPUT } else { 0 };
 
         self.order.before(rig, LANE_COLLECTIVE, target)?;
         let program = self.programs.place(&rig.gpu, plan, call, shelves, target)?;
@@ -75,6 +74,8 @@ impl Launcher {
             first_iteration: 0,
             end_iteration: u32::MAX,
             first_batch: program.first_batch,
+            ticket: 0,
+            unused: 0,
         };
         let blocks = channels.min(geometry.blocks);
         let threads = channels.div_ceil(blocks) * TEAM_THREADS;
@@ -83,6 +84,7 @@ impl Launcher {
         // turns launch one iteration at a time, and their streams sleep in between.
         if let Some(board) = self.board.filter(|_| plan.pipelined) {
             let bell = board + (offset_of!(Board, bells) + 4 * rank as usize) as u64;
+            let ticket = if target.capture.is_none() { self.pace.issue() } else { 0 };
             for iteration in 1..arguments.rounds.div_ceil(channels) + arguments.lag {
                 // SAFETY: the caller's promise.
                 unsafe {
@@ -96,6 +98,7 @@ impl Launcher {
                 target.wait_for_value(&rig.gpu, bell, 1)?;
                 arguments.first_iteration = iteration;
             }
+            arguments.ticket = ticket;
         }
         // SAFETY: the caller's promise.
         unsafe { rig.kernels.launch(&arguments, blocks, threads, target) }?;

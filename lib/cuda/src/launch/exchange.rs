@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 
 use super::{Launcher, reduction_of};
 use crate::Result;
-use crate::layout::{EXCHANGE_THREADS, Exchange, FOLDS, LANE_COLLECTIVE, Link, WARP, WAYS};
+use crate::layout::{EXCHANGE_THREADS, Exchange, FOLDS, LANE_COLLECTIVE, WARP};
 use crate::status::words_of;
 use crate::stream::Target;
 
@@ -18,6 +18,21 @@ impl Launcher {
         let geometry = &self.rig.geometry;
         let capacity = 8 * (geometry.exchange_blocks * geometry.exchange_words()) as usize;
         capacity > 0 && call.block_bytes() <= capacity && !call.is_premultiplied()
+    }
+
+    /// The arguments that say nothing of how the data is cut.
+    #[inline]
+    pub(super) fn meeting(&self, call: &Call, target: Target) -> Exchange {
+        Exchange {
+            context: self.rig.context(target, 0),
+            reduction: reduction_of(call),
+            fingerprint: words_of(Fingerprint::of(call, 0, Memory::Device)),
+            input: call.input as u64,
+            output: call.output as u64,
+            links: self.packets,
+            buffer_bytes: self.rig.geometry.exchange_buffer_bytes(),
+            ..Exchange::zeroed()
+        }
     }
 
     /// # Safety
@@ -34,33 +49,20 @@ impl Launcher {
             _ => (all, all),
         };
         let (read, written) = call.kind.blocks(true, ranks);
-        let mut links = [Link::zeroed(); WAYS as usize];
-        let packets = u64::from(geometry.packets());
-        for (to, link) in links.iter_mut().zip(&self.links) {
-            *to = Link { inbox: link.inbox + packets, outbox: link.outbox + packets };
-        }
-        let mut context = rig.context(target, 0);
-        context.flags |= if call.kind.reduces() && receives != 0 { FOLDS } else { 0 };
 
         let words = bytes.div_ceil(8);
         let blocks = words.div_ceil(BLOCK_WORDS).clamp(1, geometry.exchange_blocks);
         let block_words = words.div_ceil(blocks).next_multiple_of(WARP);
-        let arguments = Exchange {
-            context,
-            reduction: reduction_of(call),
-            fingerprint: words_of(Fingerprint::of(call, 0, Memory::Device)),
-            input: call.input as u64,
-            output: call.output as u64,
-            links,
+        let mut arguments = Exchange {
             bytes,
             input_stride: if read > 1 { bytes } else { 0 },
             output_stride: if written > 1 { bytes } else { 0 },
             sends,
             receives,
             block_words,
-            buffer_bytes: geometry.exchange_buffer_bytes(),
-            unused: 0,
+            ..self.meeting(call, target)
         };
+        arguments.context.flags |= if call.kind.reduces() && receives != 0 { FOLDS } else { 0 };
         // One more warp compares the fingerprints while the rest wait for data.
         let threads = (block_words + WARP).min(EXCHANGE_THREADS);
         self.order.before(rig, LANE_COLLECTIVE, target)?;

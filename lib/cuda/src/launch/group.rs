@@ -75,6 +75,13 @@ pub(crate) unsafe fn launch_group(calls: &[(&Engine, Call, Stream)]) -> Result<(
             }
         }
     }
+    // Before the joins, which are such waits as would spoil the turns.
+    for part in &parts {
+        part.engine.with_launcher(|launcher| {
+            part.engine.hold(launcher);
+            Ok(())
+        })?;
+    }
     link(&parts, Link::Join)
 }
 

@@ -5,22 +5,26 @@ mod exchange;
 mod group;
 mod order;
 mod program;
+mod split;
 mod transfer;
 
 use std::sync::Arc;
 
 use allfold_net::Mesh;
-use allfold_plan::{Call, Planner, Scalar, Topology};
+use allfold_plan::{Call, Kind, Planner, Scalar, Topology};
+use bytemuck::Zeroable;
 
 pub(crate) use self::group::launch_group;
 use self::order::Order;
 use self::program::Programs;
+use self::split::Shares;
 use crate::fabric::Fabric;
 use crate::geometry::Geometry;
 use crate::kernels::Kernels;
 use crate::layout::{self, COUNTED, Context, Counters, Link, STREAMING, State};
 use crate::lending::Lending;
 use crate::memory::{DeviceMemory, Pinned};
+use crate::pace::Pace;
 use crate::stream::{Event, OwnStream, Target};
 use crate::{Gpu, Result};
 
@@ -49,10 +53,15 @@ impl Rig {
 pub(crate) struct Launcher {
     rig: Rig,
     order: Order,
-    planner: Planner,
+    /// By kind, since the kinds differ in how large their messages are best.
+    planners: [Planner; Kind::ALL.len()],
     programs: Programs,
-    links: Vec<Link>,
+    /// Where each peer's packets arrive, and where ours go.
+    packets: [Link; layout::WAYS as usize],
+    /// Whether the mailboxes are in device memory.
+    maps_peers: bool,
     board: Option<u64>,
+    pub pace: Pace,
     scratch: u64,
     shelf: [u64; layout::WAYS as usize],
     lending: Option<Arc<Lending>>,
@@ -88,7 +97,7 @@ impl Launcher {
         let base = private.address;
         // SAFETY: the ranges lie in the new allocation, and the table outlives the synchronisation.
         unsafe {
-            service.zero(base, programs as usize)?;
+            service.fill(base, programs as usize, 0)?;
             service.target()?.copy(
                 gpu,
                 base + links,
@@ -111,9 +120,16 @@ impl Launcher {
         let topology = Topology::new((0..ranks).map(|rank| mesh.peer(rank).machine));
         Ok(Self {
             order: Order::new(gpu, lanes)?,
-            planner: Planner::new(rank, topology, geometry.profile()),
+            planners: Kind::ALL
+                .map(|kind| Planner::new(rank, topology.clone(), geometry.profile(kind))),
             programs: Programs::new(gpu, ranks, base + programs)?,
-            links: fabric.links.clone(),
+            packets: std::array::from_fn(|peer| {
+                let link = fabric.links.get(peer).copied().unwrap_or(Link::zeroed());
+                let start = u64::from(geometry.packets());
+                Link { inbox: link.inbox + start, outbox: link.outbox + start }
+            }),
+            maps_peers: fabric.maps_peers,
+            pace: Pace::default(),
             board: fabric.board.as_ref().map(|board| board.address),
             scratch: base + scratch,
             shelf: fabric.shelf,
@@ -136,6 +152,10 @@ impl Launcher {
         unsafe {
             if call.kind.is_transfer() {
                 self.launch_transfers(&mut [*call], target)
+            } else if let Some(shares) = Shares::of(call, &self.rig.geometry)
+                && self.maps_peers
+            {
+                self.launch_split(call, shares, target)
             } else if self.fits_an_exchange(call) {
                 self.launch_exchange(call, target)
             } else {

@@ -1,6 +1,7 @@
 //! Two proxies on loopback, with the test in the place of their kernels.
 
 use allfold_net::{Cancel, Config, UniqueId};
+use allfold_test_time::eventually;
 
 use super::*;
 use crate::geometry::Mode;
@@ -21,17 +22,6 @@ fn pair() -> [Proxy; 2] {
     thread::scope(|scope| {
         [0, 1].map(|rank| scope.spawn(move || start(rank))).map(|it| it.join().unwrap())
     })
-}
-
-fn eventually<T>(mut ready: impl FnMut() -> Option<T>) -> T {
-    let start = Instant::now();
-    loop {
-        if let Some(value) = ready() {
-            return value;
-        }
-        assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
-        thread::sleep(Duration::from_millis(1));
-    }
 }
 
 #[test]

@@ -1,25 +1,11 @@
 //! Lane connections, which only this crate can ask for.
 
-use std::{
-    sync::Barrier,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{sync::Barrier, thread};
 
+use allfold_test_time::eventually;
 use rustix::io::{read, write};
 
 use crate::{Cancel, Config, Mesh, UniqueId};
-
-fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let start = Instant::now();
-    loop {
-        match attempt() {
-            Some(value) => return value,
-            None => assert!(start.elapsed() < Duration::from_secs(30)),
-        }
-        thread::sleep(Duration::from_micros(200));
-    }
-}
 
 #[test]
 fn dials_from_one_end_or_both_give_one_connection_per_lane() {

@@ -6,10 +6,11 @@ use std::{
 };
 
 use allfold_net::{Cause, Failure, Mesh};
+use allfold_test_time::until;
 use rustix::process::Signal;
 
 use crate::{
-    threads::{config, each, eventually, failure_of, join, new_id},
+    threads::{config, each, failure_of, join, new_id},
     worker::{Worker, unhex},
 };
 
@@ -37,7 +38,7 @@ fn assert_names(failure: &Failure, rank: u32, worker: &Worker) {
 pub(crate) fn kill_and_expect_it_named(worker: &Worker, rank: u32, survivors: &[Mesh]) {
     let start = Instant::now();
     worker.signal(Signal::KILL);
-    eventually("all hear of the death", || survivors.iter().all(Mesh::has_failed));
+    until("all hear of the death", || survivors.iter().all(Mesh::has_failed));
     assert!(start.elapsed() < Duration::from_secs(1), "it took {:?}", start.elapsed());
     survivors.iter().for_each(|mesh| assert_names(&mesh.failure().unwrap(), rank, worker));
 }
@@ -49,7 +50,7 @@ fn a_death_is_named_to_every_survivor_and_so_is_a_second() {
         kill_and_expect_it_named(&workers[0], first, &meshes);
         workers[1].signal(Signal::KILL);
         let knows = |mesh: &Mesh| mesh.is_lost(first) && mesh.is_lost(second);
-        eventually("all know of both", || meshes.iter().all(knows));
+        until("all know of both", || meshes.iter().all(knows));
     }
 }
 
@@ -58,9 +59,7 @@ fn a_death_is_seen_after_all_its_neighbours_have_left() {
     for per_host in [1, 8] {
         let (workers, mut meshes) = mixed_job(8, per_host, &[5]);
         meshes.retain(|mesh| [1, 2].contains(&mesh.rank()));
-        eventually("departures are known", || {
-            [0, 3, 4, 6, 7].iter().all(|&r| meshes[0].has_left(r))
-        });
+        until("departures are known", || [0, 3, 4, 6, 7].iter().all(|&r| meshes[0].has_left(r)));
         thread::sleep(Duration::from_millis(500));
         kill_and_expect_it_named(&workers[0], 5, &meshes);
     }
@@ -95,7 +94,7 @@ fn a_death_while_joining_is_named_even_when_it_takes_the_root_along() {
             let id = &id;
             let others =
                 [1, 3].map(|rank| scope.spawn(move || join(id, rank, 5, &config(rank / 2))));
-            eventually("the worker joins", || has_an_event_queue(&worker));
+            until("the worker joins", || has_an_event_queue(&worker));
             thread::sleep(Duration::from_secs(1));
             worker.signal(Signal::KILL);
             for other in others {

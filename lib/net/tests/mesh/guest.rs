@@ -9,11 +9,12 @@ use std::{
 };
 
 use allfold_net::{Cause, Error, Failure, Mesh, SharedMemory};
+use allfold_test_time::until;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     deaths::{kill_and_expect_it_named, mixed_job},
-    threads::{config, each, eventually, job, join, new_id},
+    threads::{config, each, job, join, new_id},
     worker::Worker,
 };
 
@@ -68,7 +69,7 @@ fn a_thousand_jobs_leave_nothing_behind() {
             }
         });
     }
-    eventually("everything is freed", || usage() == before);
+    until("everything is freed", || usage() == before);
     // The C library keeps a few stacks and arenas for later threads.
     assert!(all_mappings() < mappings + 100);
 }
@@ -91,7 +92,7 @@ fn idle_threads_sleep() {
         switches.map(|(_, count)| count.parse::<u64>().unwrap()).sum()
     };
     let (_unused, _meshes) = (new_id(), job([0, 0, 1, 1]));
-    eventually("three seconds pass without a wake-up", || {
+    until("three seconds pass without a wake-up", || {
         let before = wake_ups();
         thread::sleep(Duration::from_secs(3));
         before > 0 && wake_ups() == before

@@ -6,8 +6,9 @@ use std::{
 };
 
 use allfold_net::{Cause, Failure, MAX_NOTICE, Mesh, SharedMemory};
+use allfold_test_time::until;
 
-use crate::threads::{PATIENCE, each, eventually, failure_of, job};
+use crate::threads::{PATIENCE, each, failure_of, job};
 
 fn listen(mesh: &Mesh, topic: u8) -> mpsc::Receiver<(u32, Vec<u8>)> {
     let (sender, receiver) = mpsc::channel();
@@ -65,7 +66,7 @@ fn a_notice_sent_just_before_leaving_arrives_and_slanders_nobody() {
         meshes[5].notify(1, 0, b"last").unwrap();
         meshes[5].leave();
         assert_eq!(notices.recv_timeout(PATIENCE).unwrap(), (5, b"last".to_vec()));
-        eventually("the goodbye arrives", || meshes[1].is_lost(5));
+        until("the goodbye arrives", || meshes[1].is_lost(5));
         assert_eq!((0..7).filter(|&rank| meshes[1].is_lost(rank)).collect::<Vec<_>>(), [5]);
     }
 }
@@ -94,12 +95,12 @@ fn however_many_leave_the_rest_hear_everything() {
             meshes.into_iter().partition(|mesh| mesh.rank() % stride == 3);
         let gone = each(go, |mesh| mesh.rank());
         for mesh in &stay {
-            eventually("all departures are known", || gone.iter().all(|&rank| mesh.has_left(rank)));
+            until("all departures are known", || gone.iter().all(|&rank| mesh.has_left(rank)));
             assert_eq!(mesh.failure(), None);
             assert!(stay.iter().all(|other| !mesh.has_left(other.rank())));
         }
         stay[0].fail(complaint(3));
-        eventually("the failure spreads", || stay.iter().all(Mesh::has_failed));
+        until("the failure spreads", || stay.iter().all(Mesh::has_failed));
     }
 }
 
@@ -130,7 +131,7 @@ fn churn_never_fails_a_job_or_loses_a_notice() {
         });
         (1..size).for_each(|_| _ = notices.recv_timeout(PATIENCE).unwrap());
         let lost = || (0..size).filter(|&rank| keeper.is_lost(rank)).count() as u32;
-        eventually("the last rank knows that it is alone", || lost() == size - 1);
+        until("the last rank knows that it is alone", || lost() == size - 1);
         assert_eq!(keeper.failure(), None);
     }
 }
@@ -141,13 +142,13 @@ fn an_abort_is_a_goodbye_with_a_farewell_and_leaves_notices_working() {
     meshes[0].set_farewell(Box::new(|| b"call 7".to_vec()));
     meshes[0].abort();
     assert_eq!(meshes[0].failure().unwrap().cause, Cause::Aborted);
-    eventually("all hear", || meshes[1..].iter().all(|mesh| mesh.has_left(0)));
+    until("all hear", || meshes[1..].iter().all(|mesh| mesh.has_left(0)));
     assert_eq!(meshes[3].farewell(0).unwrap(), b"call 7");
     assert!(!meshes[3].is_lost(0));
     meshes[3].notify(0, 0, b"shrink?").unwrap();
     assert_eq!(listen(&meshes[0], 0).recv_timeout(PATIENCE).unwrap().0, 3);
     meshes[0].leave();
-    eventually("all hear", || meshes[1..].iter().all(|mesh| mesh.is_lost(0)));
+    until("all hear", || meshes[1..].iter().all(|mesh| mesh.is_lost(0)));
     assert!(meshes[1..].iter().all(|mesh| !mesh.has_failed()));
 }
 
@@ -169,5 +170,5 @@ fn a_callback_may_drop_the_last_handle_and_leaving_drops_callbacks() {
     first.on_notice(0, Box::new(move |_, _| drop({ &held }.0.lock().unwrap().take())));
     drop(first);
     second.notify(0, 0, &[]).unwrap();
-    eventually("rank 0 leaves", || second.has_left(0) && Arc::strong_count(&witness) == 1);
+    until("rank 0 leaves", || second.has_left(0) && Arc::strong_count(&witness) == 1);
 }

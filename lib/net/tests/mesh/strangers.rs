@@ -8,13 +8,14 @@ use std::{
 };
 
 use allfold_net::{Config, UniqueId};
+use allfold_test_time::until;
 
-use crate::threads::{PATIENCE, config, each, eventually, failure_of, free_port, join};
+use crate::threads::{PATIENCE, config, each, failure_of, free_port, join};
 
 /// Connects to our own listener in every wrong way, and keeps the silent connections open.
 fn pester(port: u16) -> Vec<TcpStream> {
     let connect = || TcpStream::connect(("127.0.0.1", port));
-    eventually("the port is open", || connect().is_ok());
+    until("the port is open", || connect().is_ok());
     for junk in [&b"GET / HTTP/1.1\r\n\r\n".repeat(9), &vec![0xFF; 4096], &b"allfold\0".repeat(20)]
     {
         let mut stream = connect().unwrap();

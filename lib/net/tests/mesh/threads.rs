@@ -1,10 +1,6 @@
 //! Jobs whose ranks are threads of the test.
 
-use std::{
-    net::TcpListener,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{net::TcpListener, thread, time::Duration};
 
 use allfold_net::{Cancel, Config, Error, Failure, Mesh, Result, UniqueId};
 
@@ -45,15 +41,6 @@ pub(crate) fn job(hosts: impl IntoIterator<Item = u32>) -> Vec<Mesh> {
     each((0..).zip(&hosts), |(rank, &host)| {
         join(&id, rank, hosts.len() as u32, &config(host)).unwrap()
     })
-}
-
-#[track_caller]
-pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
-        thread::sleep(Duration::from_millis(2));
-    }
 }
 
 #[track_caller]

@@ -7,11 +7,12 @@ use std::{
 };
 
 use allfold_net::{Mesh, UniqueId};
+use allfold_test_time::until;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{
     guest,
-    threads::{PATIENCE, config, eventually, join, new_id},
+    threads::{PATIENCE, config, join, new_id},
 };
 
 const MARK: &str = "ALLFOLD_NET_TEST_WORKER";
@@ -117,7 +118,7 @@ fn a_normal_exit_is_a_goodbye() {
         assert_eq!(worker.answer(), "joined 0");
         assert!(!mesh.peer(0).same_process);
         worker.tell("exit");
-        eventually("rank 0 leaves", || mesh.is_lost(0));
+        until("rank 0 leaves", || mesh.is_lost(0));
         assert!(mesh.has_left(0));
         assert_eq!(mesh.failure(), None);
     }

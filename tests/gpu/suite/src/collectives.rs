@@ -6,7 +6,7 @@ use std::time::Duration;
 use allfold::cudarc::driver::{CudaSlice, result};
 use allfold::raw::{self, Kind, Operator};
 use allfold::{DataType, ReduceOp};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::case::{self, Case};
 use crate::rank::{ARENA_BYTES, Rank, on, on_host, run};
@@ -26,10 +26,11 @@ pub(crate) fn one_of_each_kernel(rank: &mut Rank) -> Result<()> {
     let (own, ranks) = (rank.world.rank(), rank.world.size());
     let ring = [(Kind::Send, own + 1), (Kind::Receive, own + ranks - 1)];
     rank.check(&ring.map(|(kind, peer)| Case::transfer(kind, peer % ranks, 300_001)))?;
-    rank.check(&[Case::sum(1001), Case::sum(300_001)])
+    let planned = Case { data_type: DataType::Int32, ..Case::sum(300_001) };
+    rank.check(&[Case::sum(1001), Case::sum(300_001), planned])
 }
 
-/// Every type and operator in each reducing collective, by the small kernel and by the large one.
+/// Every type and operator in each reducing collective, by each kernel that serves it.
 pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
     let ranks = rank.world.size();
     for (data_type, operator) in DataType::ALL
@@ -37,15 +38,36 @@ pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
         .flat_map(|data_type| Operator::ALL.map(|operator| (data_type, operator)))
     {
         let kinds = [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter];
-        let sizes =
-            kinds.into_iter().flat_map(|kind| [(kind, 4000), (kind, (2200 << 10) / ranks.max(2))]);
-        for (kind, bytes) in sizes {
+        // The last size takes floats to the plans' kernel in any mode, and is slow to check.
+        let sizes = [4000, (2200 << 10) / ranks.max(2), (17 << 20) / ranks.max(2)];
+        let sizes = &sizes[..if operator == Operator::Sum { 3 } else { 2 }];
+        let calls = kinds.into_iter().flat_map(|kind| sizes.iter().map(move |&size| (kind, size)));
+        for (kind, bytes) in calls {
             let (count, root, in_place) = (
                 bytes / data_type.size() + rank.shared.usize(..9),
                 rank.shared.usize(..ranks),
                 rank.shared.bool(),
             );
             rank.check(&[Case { kind, count, data_type, operator, rank: root, in_place }])?;
+        }
+    }
+    Ok(())
+}
+
+/// The split kernel takes eight bytes of 0xFF for no data, so it must send them as something else.
+pub(crate) fn blanks(rank: &mut Rank) -> Result<()> {
+    let ranks = rank.world.size();
+    for data_type in DataType::ALL {
+        for operator in [Operator::Sum, Operator::Max] {
+            let case = Case { data_type, operator, ..Case::sum(300_000 / data_type.size() + 1) };
+            let mut image = rank.image(&[case]);
+            let input = image.calls(0).next().context("there is a call")?.input.addr();
+            let input = &mut image.bytes[input..][..case.count * data_type.size()];
+            // Most runs are one rank's alone, so that the others' values would show through.
+            for run in input.chunks_mut(36).filter(|_| rank.own.usize(..2 * ranks) == 0) {
+                run.fill(0xFF);
+            }
+            rank.compare(&image).with_context(|| format!("{case:?}"))?;
         }
     }
     Ok(())

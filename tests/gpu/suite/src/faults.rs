@@ -7,15 +7,16 @@ use std::{process, thread};
 use allfold::cudarc::driver::result::mem_get_info;
 use allfold::raw::{self, Kind, Operator, Pending};
 use allfold::{Communicator, DataType, Error, ErrorKind};
+use allfold_test_time::cpu_time;
 use anyhow::{Context, Result, bail, ensure};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::case::Case;
 use crate::ordering::capture;
 use crate::rank::{ARENA_BYTES, Rank, on, run};
 
 const SMALL: Case = Case::sum(100);
-const LARGE: Case = Case::sum(2 << 20);
+const MIDDLING: Case = Case::sum(100_001);
+const LARGE: Case = Case::sum(3 << 20);
 
 #[derive(Clone, Copy, PartialEq)]
 enum How {
@@ -65,6 +66,9 @@ pub(crate) fn disagreement(rank: &mut Rank) -> Result<()> {
         (LARGE, integers(LARGE)),
         (SMALL, LARGE),
         (SMALL, Case::sum(101)),
+        (MIDDLING, Case::sum(120_000)),
+        (MIDDLING, SMALL),
+        (LARGE, MIDDLING),
     ];
     for (index, (usual, odd)) in pairs.into_iter().enumerate() {
         let world = rank.world.duplicate()?;
@@ -108,6 +112,7 @@ pub(crate) fn disagreement(rank: &mut Rank) -> Result<()> {
 pub(crate) fn abort(rank: &mut Rank) -> Result<()> {
     for (case, how) in [
         (SMALL, How::Direct),
+        (MIDDLING, How::Direct),
         (LARGE, How::Direct),
         (LARGE, How::Replayed),
         (Case::transfer(Kind::Receive, 1, 1 << 20), How::Replayed),
@@ -126,7 +131,7 @@ pub(crate) fn abort(rank: &mut Rank) -> Result<()> {
         }
         rank.world.barrier()?;
     }
-    rank.check(&[SMALL, LARGE])
+    rank.check(&[SMALL, MIDDLING, LARGE])
 }
 
 pub(crate) fn stall(rank: &mut Rank) -> Result<()> {
@@ -156,19 +161,24 @@ fn wait_in_vain(rank: &mut Rank, case: Case) -> Result<()> {
     Ok(rank.world.barrier()?)
 }
 
-fn cpu_time() -> Duration {
-    let time = clock_gettime(ClockId::ProcessCPUTime);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
-/// Rank 0 lends its input and aborts before the others call. They must fail, not hang or succeed.
 /// Only ranks whose kernels run side by side lend.
 pub(crate) fn revoked_loan(rank: &mut Rank) -> Result<()> {
+    desert(rank, Case { kind: Kind::AllGather, ..Case::sum(400_000) })
+}
+
+/// Among more than two ranks, rank 0 has sent its input but never folds its share.
+pub(crate) fn unfolded_share(rank: &mut Rank) -> Result<()> {
+    desert(rank, MIDDLING)
+}
+
+/// Rank 0 starts a call on registered buffers and aborts before the others call. They must fail,
+/// not hang or succeed.
+fn desert(rank: &mut Rank, case: Case) -> Result<()> {
     let world = rank.world.duplicate()?;
     // SAFETY: the arena outlives the communicator.
     unsafe { raw::register(&world, rank.arena.base as *mut u8, ARENA_BYTES) }?;
     rank.world.barrier()?;
-    let image = rank.image(&[Case { kind: Kind::AllGather, ..Case::sum(400_000) }]);
+    let image = rank.image(&[case]);
     let launch = || run(&world, image.calls(rank.arena.base), on(&rank.arena.stream));
     if world.rank() == 0 {
         launch()?;
@@ -245,7 +255,7 @@ pub(crate) fn death(rank: &mut Rank) -> Result<()> {
     ensure!(error.kind() == ErrorKind::Remote && error.rank() == Some(victim), "{error}");
     ensure!(took < Duration::from_millis(1500), "{error}: after {took:?}");
     rank.world = world.shrink(&[victim])?;
-    rank.check(&[SMALL, LARGE])
+    rank.check(&[SMALL, MIDDLING, LARGE])
 }
 
 /// A call on memory that does not exist ends the context, and must not pass for finished.

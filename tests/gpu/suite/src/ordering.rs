@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use std::sync::Arc;
 
-use crate::case::{Case, Image};
+use crate::case::{self, Case, Image};
 use crate::rank::{Rank, on, on_host, run};
 
 pub(crate) fn capture(
@@ -43,11 +43,36 @@ pub(crate) fn streams(rank: &mut Rank) -> Result<()> {
     Ok(())
 }
 
+/// Calls return although the peers make theirs only later, and then follow each other with no
+/// pause, in buffers that the calls before have used.
+pub(crate) fn late_peers(rank: &mut Rank) -> Result<()> {
+    let kinds = [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter];
+    let case = |_| Case {
+        kind: kinds[rank.shared.usize(..kinds.len())],
+        ..Case::sum(case::length(&mut rank.shared, 200_000))
+    };
+    let cases: Vec<_> = (0..24).map(case).collect();
+    let image = rank.image(&cases);
+    rank.arena.upload(&image.bytes)?;
+    let expected = on_host(&rank.world, &image)?;
+    for early in [true, false] {
+        if early == (rank.world.rank() == 0) {
+            for call in image.calls(rank.arena.base) {
+                run(&rank.world, [call].into_iter(), on(&rank.arena.stream))?;
+            }
+        }
+        rank.world.barrier()?;
+    }
+    rank.world.wait()?;
+    rank.arena.expect(&expected)
+}
+
 /// Replays with changing inputs and multipliers, between calls that are not captured.
 pub(crate) fn graphs(rank: &mut Rank) -> Result<()> {
     let (own, ranks) = (rank.world.rank(), rank.world.size());
     let cases = [
         Case::sum(100),
+        Case::sum(100_001),
         Case::sum(3 << 20),
         Case { kind: Kind::AllGather, ..Case::sum(300_001) },
         Case { kind: Kind::Broadcast, rank: ranks - 1, ..Case::sum(1 << 20) },

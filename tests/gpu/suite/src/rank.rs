@@ -125,14 +125,15 @@ impl Rank {
     /// Runs the cases together, on the host and on the GPU, and compares all bytes.
     pub(crate) fn check(&mut self, cases: &[Case]) -> Result<()> {
         let image = self.image(cases);
-        let compare = |arena: &mut Arena| {
-            arena.upload(&image.bytes)?;
-            let expected = on_host(&self.world, &image)?;
-            run(&self.world, image.calls(arena.base), on(&arena.stream))?;
-            self.world.wait()?;
-            arena.expect(&expected)
-        };
-        compare(&mut self.arena)
+        self.compare(&image)
             .with_context(|| format!("{:?} at {:?}", cases.first(), image.calls(0).next()))
+    }
+
+    pub(crate) fn compare(&mut self, image: &Image) -> Result<()> {
+        self.arena.upload(&image.bytes)?;
+        let expected = on_host(&self.world, image)?;
+        run(&self.world, image.calls(self.arena.base), on(&self.arena.stream))?;
+        self.world.wait()?;
+        self.arena.expect(&expected)
     }
 }

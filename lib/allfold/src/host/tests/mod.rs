@@ -17,6 +17,7 @@ use std::{
 use allfold_fold::{DataType, Operator};
 use allfold_net::{Cancel, Cause, Config, Mesh, UniqueId};
 use allfold_plan::{Call, Kind, Scalar};
+use allfold_test_time::eventually;
 
 use super::{Executor, Ticket, wait};
 
@@ -53,18 +54,6 @@ impl Rank {
     /// Returns once this rank's executor, driven by another thread, has begun a long wait.
     fn until_stuck(&self) -> super::Wait {
         eventually(|| self.executor.waits().first().copied())
-    }
-}
-
-#[track_caller]
-fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let start = Instant::now();
-    loop {
-        if let Some(value) = attempt() {
-            return value;
-        }
-        assert!(start.elapsed() < PATIENCE, "it never happened");
-        thread::sleep(Duration::from_millis(1));
     }
 }
 
