@@ -5,6 +5,7 @@
 
 use allfold_fold::Form;
 
+use crate::algorithm::butterfly;
 use crate::{Algorithm, Limits, Place, Request, Topology};
 
 /// What a kind of link costs, in nanoseconds.
@@ -109,6 +110,10 @@ impl Cost {
                     f64::from(plan.hops.saturating_sub(1)) * slowest.per_byte;
                 cost.window_bytes = profile.limits.message_bytes as f64;
             }
+        }
+        // Each level of a butterfly waits for lines that several ranks fetch at once, which is slower.
+        if algorithm == (Algorithm::Tree { radix: butterfly::RADIX }) {
+            cost.per_byte *= 1.5;
         }
         cost.per_byte += network_per_byte;
         cost

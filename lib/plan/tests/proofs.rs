@@ -2,7 +2,9 @@
 
 use allfold_fold::DataType;
 use allfold_plan::simulator::{Flaw, Links, Traffic, Trial, prove};
-use allfold_plan::{Algorithm, Call, Kind, Limits, Place, Plan, Profile, Request, Topology};
+use allfold_plan::{
+    Algorithm, Call, Kind, Limits, Place, Plan, Planner, Profile, Request, Topology,
+};
 
 const TRIAL: Trial =
     Trial { links: Links::Host, count: 64, in_place: false, lends: false, reversed: false };
@@ -160,8 +162,10 @@ fn small_calls_take_few_hops_and_connections() {
 }
 
 #[test]
-fn sixteen_ranks_of_a_node_exchange_in_fours() {
-    let small = call(Kind::AllReduce, 2, DataType::Float32);
-    let traffic = Traffic::of(&small, &placed(16, |_| 0), Profile::HOST);
-    assert_eq!(traffic.hops, 2, "{traffic:?}");
+fn sixteen_ranks_of_a_node_exchange_in_fours_up_to_1_kib() {
+    let mut planner = Planner::new(0, placed(16, |_| 0), Profile::HOST);
+    let mut algorithm =
+        |count| planner.plan(&call(Kind::AllReduce, count, DataType::Float32)).algorithm;
+    assert_eq!([2, 256].map(&mut algorithm), [Algorithm::Tree { radix: 4 }; 2]);
+    assert_ne!(algorithm(512), Algorithm::Tree { radix: 4 });
 }

@@ -10,7 +10,7 @@ use super::hierarchy::{Group, Hierarchy};
 use crate::{Kind, Place, Topology};
 
 /// Trees of this radix are butterflies.
-pub(super) const RADIX: u32 = 4;
+pub(crate) const RADIX: u32 = 4;
 
 /// Whether it is worth costing. Between nodes, every rank's messages would cross the network.
 pub(super) fn suits(kind: Kind, topology: &Topology, widest_fold: u32) -> bool {

@@ -2,7 +2,7 @@
 
 mod all_gather;
 mod builder;
-mod butterfly;
+pub(crate) mod butterfly;
 mod direct;
 mod hierarchy;
 mod reduce_scatter;
