@@ -28,11 +28,11 @@ const CREDIT: u32 = 1 << 31;
 /// Kernels cannot wake a thread, so it polls: at full speed for this long, then ever more slowly.
 const EAGER: Duration = Duration::from_millis(2);
 const NAP_BETWEEN_CALLS: Duration = Duration::from_millis(1);
-const LONGEST_NAP: Duration = Duration::from_millis(4);
+const LONGEST_NAP: Duration = Duration::from_millis(16);
 
 /// How long to sleep when nothing has moved for this long.
 fn nap(idle: Duration) -> Duration {
-    let longest = (idle / 256).clamp(NAP_BETWEEN_CALLS, LONGEST_NAP);
+    let longest = (idle / 128).clamp(NAP_BETWEEN_CALLS, LONGEST_NAP);
     (idle.saturating_sub(EAGER) / 16).min(longest)
 }
 

@@ -87,3 +87,11 @@ fn an_idle_proxy_takes_under_a_twentieth_of_a_core() {
     let used = run_time(&proxies[0]);
     assert!(used < Duration::from_millis(250), "{used:?}");
 }
+
+/// In a virtual machine a wake-up can cost 100 µs, and a rank may have several communicators.
+#[test]
+fn an_idle_proxy_wakes_seldom() {
+    let times = std::iter::successors(Some(2 * EAGER), |&idle| Some(idle + nap(idle)));
+    let wake_ups = times.take_while(|&idle| idle < Duration::from_secs(5)).count();
+    assert!(wake_ups < 800, "{wake_ups}");
+}
