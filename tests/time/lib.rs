@@ -5,28 +5,28 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// Long enough for a loaded machine, so that only a real failure uses it up.
-const PATIENCE: Duration = Duration::from_secs(60);
-
-/// Waits until `holds` does, and panics with `what` if that takes too long.
 #[track_caller]
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+fn wait_for<T>(what: &str, limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(start.elapsed() < limit, "never happened: {what}");
         thread::sleep(Duration::from_millis(1));
     }
 }
 
-/// Repeats `attempt` until it gives a value, and panics if that takes too long.
+/// Waits until `holds` does, and panics with `what` after 30 seconds.
 #[track_caller]
-pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let mut value = None;
-    until("the attempt succeeds", || {
-        value = attempt();
-        value.is_some()
-    });
-    value.expect("the wait has ended")
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, Duration::from_secs(30), || holds().then_some(()));
+}
+
+/// Repeats `attempt` until it gives a value, and panics after `limit`.
+#[track_caller]
+pub fn eventually<T>(limit: Duration, attempt: impl FnMut() -> Option<T>) -> T {
+    wait_for("the attempt succeeds", limit, attempt)
 }
 
 /// What all threads of this process have used so far.

@@ -6,6 +6,7 @@ use allfold_test_time::eventually;
 use super::*;
 use crate::geometry::Mode;
 
+const PATIENCE: Duration = Duration::from_secs(60);
 const CALL: Fingerprint = Fingerprint([7, 9]);
 
 fn pair() -> [Proxy; 2] {
@@ -35,13 +36,13 @@ fn messages_and_credits_cross_on_every_queue() {
         let len = [0, 1, sender.mailboxes.geometry.slot(index, message).len()][message as usize];
         let payload: Vec<u8> = (index..).take(len).map(|count| (count % 251) as u8).collect();
         outbox.post(message, CALL, &payload).unwrap();
-        assert_eq!(eventually(|| inbox.posted(message)), (CALL, len));
+        assert_eq!(eventually(PATIENCE, || inbox.posted(message)), (CALL, len));
         // SAFETY: the message is posted, and stays until it is credited.
         let arrived = unsafe { std::slice::from_raw_parts(inbox.slot(message, len).unwrap(), len) };
         assert!(arrived == payload);
         assert!(!sender.is_idle());
         credits.credit().store(message + 1, Release);
-        eventually(|| sender.is_idle().then_some(()));
+        eventually(PATIENCE, || sender.is_idle().then_some(()));
     }
 }
 
@@ -49,10 +50,10 @@ fn messages_and_credits_cross_on_every_queue() {
 fn an_unconsumed_message_names_its_call_and_peer_until_that_leaves() {
     let [sender, receiver] = pair();
     sender.mailboxes.queues(0, 1)[1].post(0, CALL, b"late").unwrap();
-    eventually(|| receiver.mailboxes.queues(0, 1)[0].posted(0));
+    eventually(PATIENCE, || receiver.mailboxes.queues(0, 1)[0].posted(0));
     assert!(sender.unconsumed().eq([Wait { fingerprint: CALL, peer: 1 }]));
     receiver.mesh.leave();
-    eventually(|| sender.is_idle().then_some(()));
+    eventually(PATIENCE, || sender.is_idle().then_some(()));
 }
 
 #[test]

@@ -1,11 +1,13 @@
 //! Lane connections, which only this crate can ask for.
 
-use std::{sync::Barrier, thread};
+use std::{sync::Barrier, thread, time::Duration};
 
 use allfold_test_time::eventually;
 use rustix::io::{read, write};
 
 use crate::{Cancel, Config, Mesh, UniqueId};
+
+const PATIENCE: Duration = Duration::from_secs(30);
 
 #[test]
 fn dials_from_one_end_or_both_give_one_connection_per_lane() {
@@ -20,10 +22,10 @@ fn dials_from_one_end_or_both_give_one_connection_per_lane() {
             let ours = pairs().filter(|&(peer, lane)| lane > 1 || (lane == 0) == (peer < rank));
             ours.for_each(|(peer, lane)| mesh.dial(peer, lane));
             for (peer, lane) in pairs() {
-                let socket = eventually(|| mesh.take_connection(peer, lane));
+                let socket = eventually(PATIENCE, || mesh.take_connection(peer, lane));
                 assert_eq!(write(&socket, &[rank as u8, lane]), Ok(2));
                 let mut heard = [0; 2];
-                eventually(|| read(&socket, &mut heard).ok());
+                eventually(PATIENCE, || read(&socket, &mut heard).ok());
                 assert_eq!(heard, [peer as u8, lane]);
                 mesh.dial(peer, lane);
             }
@@ -55,9 +57,9 @@ fn what_an_acceptor_sent_before_leaving_is_there_when_the_news_comes() {
             }
         }));
         dialler.dial(0, 0);
-        eventually(|| dialler.has_left(0).then_some(()));
+        eventually(PATIENCE, || dialler.has_left(0).then_some(()));
         let socket = dialler.take_connection(0, 0).expect("the connection was lost");
-        assert_eq!(eventually(|| read(&socket, &mut [0]).ok()), 1);
+        assert_eq!(eventually(PATIENCE, || read(&socket, &mut [0]).ok()), 1);
     }
 }
 
@@ -72,12 +74,12 @@ fn an_abort_closes_untaken_connections_whether_made_before_or_after() {
     });
     let connect = |lane| {
         dialler.dial(0, lane);
-        eventually(|| dialler.take_connection(0, lane))
+        eventually(PATIENCE, || dialler.take_connection(0, lane))
     };
     let before = connect(0);
     aborter.abort();
     for (lane, socket) in [(0, before), (1, connect(1))] {
-        assert_eq!(eventually(|| read(&socket, &mut [0]).ok()), 0);
+        assert_eq!(eventually(PATIENCE, || read(&socket, &mut [0]).ok()), 0);
         assert!(!aborter.0.board.connection_waits(1, lane));
     }
 }

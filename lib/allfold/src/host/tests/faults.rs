@@ -128,7 +128,9 @@ fn a_rank_that_aborts_and_stays_is_named_over_a_connection_that_it_never_used() 
         let receive = || {
             // SAFETY: the buffer outlives every use of the executor.
             let ticket = unsafe { ranks[1].executor.start(&on_bytes(Kind::Receive, &byte, 0)) }?;
-            eventually(|| ranks[1].executor.test(ticket).map(|done| done.then_some(())).transpose())
+            eventually(PATIENCE, || {
+                ranks[1].executor.test(ticket).map(|done| done.then_some(())).transpose()
+            })
         };
         // The send dials, and may already be the call that fails.
         let sent = if dialled_before { Ok(()) } else { send() };

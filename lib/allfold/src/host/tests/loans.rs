@@ -18,7 +18,7 @@ fn drive(port: &mut Port, plan: &Plan, call: &Call, enough: fn(Progress) -> bool
     let mut run =
         unsafe { Run::new(call, Fingerprint::of(call, 0, Memory::Host), plan, port, CACHE_BYTES) };
     let mut workspace = Workspace::default();
-    eventually(|| match run.advance(plan, port, &mut workspace) {
+    eventually(PATIENCE, || match run.advance(plan, port, &mut workspace) {
         Ok(progress) => enough(progress).then_some(Ok(())),
         Err(failure) => Some(Err(failure)),
     })
@@ -56,7 +56,7 @@ fn relay(nodes: &[u32], folds: bool, revoked: bool) -> (Outcome<()>, Vec<u8>) {
     }
     let outcome = drive(&mut middle, &plans[1], &calls[1], |progress| progress == Progress::Done);
     assert!(middle.send(&[2], &Header { fingerprint: [0; 2], tag: 0 }, &[]).unwrap());
-    let payload = eventually(|| {
+    let payload = eventually(PATIENCE, || {
         middle.flush().unwrap();
         last.peek(1).unwrap().map(|message| message.payload.to_vec())
     });

@@ -53,7 +53,7 @@ impl Rank {
 
     /// Returns once this rank's executor, driven by another thread, has begun a long wait.
     fn until_stuck(&self) -> super::Wait {
-        eventually(|| self.executor.waits().first().copied())
+        eventually(PATIENCE, || self.executor.waits().first().copied())
     }
 }
 

@@ -62,7 +62,7 @@ fn calls_that_need_not_sleep_allocate_nothing() {
         };
         calls();
         // A port copies the allocator's table anew whenever another test changes it.
-        eventually(|| {
+        eventually(PATIENCE, || {
             let before = ALLOCATIONS.get();
             (0..50).for_each(|_| calls());
             (ALLOCATIONS.get() == before).then_some(())
