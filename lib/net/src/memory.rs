@@ -76,11 +76,13 @@ impl SharedMemory {
     }
 
     /// The first byte. It is not mapped in a forked child.
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.start
     }
 
     /// The size in bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }

@@ -60,7 +60,7 @@ impl Port {
         let open = || {
             let Routes { routes, node, mapped_anywhere, queued, crowded } =
                 Routes::agree(mesh, lane)?;
-            let mapped = Mapped::open(mesh, lane, &node, mapped_anywhere)?;
+            let mapped = Mapped::open(mesh, lane, &node, mapped_anywhere, crowded)?;
             let (mesh, holdout) = (mesh.clone(), mesh.rank());
             Ok(Self { mesh, lane, routes, mapped, queued, staging: Vec::new(), crowded, holdout })
         };
@@ -125,6 +125,16 @@ impl Port {
         }
     }
 
+    /// Spins for about a microsecond at most, until a message from `peer` has come. That is worth it
+    /// only on a mapped link to a peer that has a core of its own; otherwise this returns at once.
+    #[inline(always)]
+    pub fn expect(&self, peer: u32) {
+        const TRIES: usize = 32;
+        if let (Route::Mapped(link), false) = (self.routes[peer as usize], self.crowded) {
+            self.mapped.spin(link as usize, TRIES);
+        }
+    }
+
     /// Hints that a message from `peer` has come and will be peeked at soon, so that the cache misses
     /// on several overlap. A hint that is too early slows the sender.
     #[inline]
@@ -161,6 +171,27 @@ impl Port {
             Route::Mapped(_) => Err(verdict::revoked(&self.mesh, peer)),
             _ => self.on_queued(peer, |links| links.release(peer)),
         }
+    }
+
+    /// Copies the payload that [`peek`](Self::peek) gave, and [releases](Self::release) its message.
+    ///
+    /// # Safety
+    /// `payload` is that payload. `destination` is writable for it, and is not the port's memory.
+    #[inline(always)]
+    pub unsafe fn copy_and_release(
+        &mut self,
+        peer: u32,
+        payload: *const [u8],
+        destination: *mut u8,
+    ) -> Outcome<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.routes[peer as usize] {
+                Route::Mapped(link) => self.mapped.copy_out(link as usize, payload, destination),
+                _ => destination.copy_from_nonoverlapping(payload.cast(), payload.len()),
+            }
+        }
+        self.release(peer)
     }
 
     /// Like [`peek`](Self::peek), but may answer before the payload is here.
@@ -243,6 +274,7 @@ impl Port {
     }
 
     /// Like [`flush`](Self::flush), but answers for `peer` alone.
+    #[inline]
     pub fn is_flushed(&mut self, peer: u32) -> Outcome<bool> {
         let flushed = |port: &mut Self| match port.routes[peer as usize] {
             Route::Mapped(link) => Ok(!port.mapped.has_loans(link as usize)),

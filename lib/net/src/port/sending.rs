@@ -37,6 +37,12 @@ impl Reservation {
     pub fn as_ptr(&self) -> *mut u8 {
         self.start
     }
+
+    /// Whether ordinary stores are known to suit the memory, wherever the reader's core is.
+    #[inline]
+    pub fn suits_cache(&self) -> bool {
+        self.slot.is_unshared()
+    }
 }
 
 impl Port {
@@ -44,8 +50,16 @@ impl Port {
     ///
     /// # Panics
     /// If the payload is over [`MAX_MESSAGE`], or this rank is among the peers.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, peers: &[u32], header: &Header, payload: &[u8]) -> Outcome<bool> {
+        if let (&[peer], true) = (peers, fits_cell(payload.len()))
+            && let Route::Mapped(link) = self.routes[peer as usize]
+            && self.mapped.has_cell(link as usize)
+        {
+            return self
+                .post(&[peer], header, payload, Slot::inline(payload.as_ptr()))
+                .map(|()| true);
+        }
         let Some(berth) = self.berth(peers, payload.len())? else { return Ok(false) };
         self.copy_and_post(peers, berth, header, payload)
     }
@@ -77,6 +91,12 @@ impl Port {
             && !(bytes >= self.lend_from_bytes() && self.mapped.can_lend(start, bytes))
     }
 
+    /// Whether a copy of `bytes` for `peers` would now go into memory that is in this core's cache.
+    #[inline]
+    pub fn has_tray(&self, peers: &[u32], bytes: usize) -> bool {
+        self.find_tray(peers, bytes).is_some()
+    }
+
     /// Whether each of `peers` can take a message that needs no room in shared memory.
     #[inline]
     pub fn has_room(&mut self, peers: &[u32], bytes: usize) -> Outcome<bool> {
@@ -88,7 +108,7 @@ impl Port {
     pub fn reserve(&mut self, peers: &[u32], bytes: usize) -> Outcome<Option<Reservation>> {
         let Some(berth) = self.berth(peers, bytes)? else { return Ok(None) };
         if let Some(link) = berth.mapped.filter(|_| !fits_cell(bytes)) {
-            let block = self.find_block(link, bytes)?;
+            let block = self.find_block(peers, link, bytes)?;
             return Ok(block.map(|(slot, start)| Reservation { berth, slot, start, bytes }));
         }
         if self.staging.try_reserve_exact(bytes).is_err() {
@@ -149,13 +169,31 @@ impl Port {
         }
     }
 
-    #[inline]
-    fn find_block(&mut self, link: usize, bytes: usize) -> Outcome<Option<(Slot, *mut u8)>> {
-        match self.mapped.find_block(link, bytes) {
+    /// Once sent, a tray is its receiver's to overwrite, so nobody else may need it: not even this
+    /// rank, for a queued link.
+    #[inline(always)]
+    fn find_tray(&self, peers: &[u32], bytes: usize) -> Option<(Slot, *mut u8)> {
+        let &[peer] = peers else { return None };
+        let Route::Mapped(link) = self.routes[peer as usize] else { return None };
+        self.mapped.find_tray(link as usize, bytes)
+    }
+
+    #[inline(always)]
+    fn find_block(
+        &mut self,
+        peers: &[u32],
+        link: usize,
+        bytes: usize,
+    ) -> Outcome<Option<(Slot, *mut u8)>> {
+        if let Some(tray) = self.find_tray(peers, bytes) {
+            return Ok(Some(tray));
+        }
+        match self.mapped.find_block(link, peers.len() == 1, bytes) {
             Ok(block) => Ok(Some(block)),
             Err(peer) => {
-                let cleared =
-                    |port: &mut Self| Ok(port.mapped.find_block(link, bytes).err() != Some(peer));
+                let cleared = |port: &mut Self| {
+                    Ok(port.mapped.find_block(link, false, bytes).err() != Some(peer))
+                };
                 self.held_up_by(peer, cleared).map(|()| None)
             }
         }
@@ -170,14 +208,14 @@ impl Port {
         payload: &[u8],
     ) -> Outcome<bool> {
         if let Some(link) = berth.mapped.filter(|_| !fits_cell(payload.len())) {
-            let Some((block, start)) = self.find_block(link, payload.len())? else {
+            let Some((block, start)) = self.find_block(peers, link, payload.len())? else {
                 return Ok(false);
             };
             // SAFETY: the block is long enough, and nobody reads it before it is published.
             unsafe { start.copy_from_nonoverlapping(payload.as_ptr(), payload.len()) };
             self.mapped.take(link, block, payload.len());
             self.post(peers, header, payload, block)?;
-            self.mapped.prepare_next(link, block, payload.len());
+            self.mapped.prepare_next(link, block, start, payload.len());
             return Ok(true);
         }
         self.post(peers, header, payload, Slot::inline(payload.as_ptr())).map(|()| true)

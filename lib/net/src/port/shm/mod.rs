@@ -1,20 +1,21 @@
 //! Links through shared memory, to the other ranks of the node.
 //!
-//! A message is a cell in the sender's [ring](ring) to the receiver. Its payload is in the cell, in
-//! one of the sender's [arenas](arena), where one copy serves any number of receivers, or in memory
-//! from the [allocator], where it is not copied at all. Receivers map all of these themselves, so a
+//! A message is a cell in the sender's [ring](ring) to the receiver. Its payload is in the cell, on
+//! one of the link's [trays], in one of the sender's [arenas](arena), where one copy serves any number
+//! of receivers, or in memory from the [allocator], where it is not copied at all. Receivers map all of these themselves, so a
 //! sender may exit before they read what it copied.
 
 mod allocator;
 mod arena;
 pub(super) mod bell;
+mod cache;
 pub(crate) mod inheritance;
 mod layout;
 mod link;
 mod loans;
-mod prefetch;
 mod ring;
 mod sync;
+mod trays;
 
 use std::sync::Arc;
 
@@ -46,6 +47,12 @@ impl Slot {
     pub(super) fn inline(payload: *const u8) -> Self {
         Self(Place::Inline(payload))
     }
+
+    /// Whether the memory's cache lines are kept out of the state that is slow to write to.
+    #[inline]
+    pub(super) fn is_unshared(self) -> bool {
+        matches!(self.0, Place::Tray(_) | Place::Arena { marked: true, .. })
+    }
 }
 
 #[inline]
@@ -67,6 +74,8 @@ pub(super) struct Mapped {
     owes_wakes: bool,
     /// Whether any link may have a loan out.
     has_lent: bool,
+    /// Whether a block's only reader should mark it.
+    marks: bool,
     /// Holds our segment, which the links point into.
     alarm: Arc<Alarm>,
 }
@@ -74,7 +83,13 @@ pub(super) struct Mapped {
 impl Mapped {
     /// Links this rank to the others of `node`, which lists its ranks in order. Collective if
     /// `anywhere`, that is, if some rank of the mesh has a mapped link.
-    pub(super) fn open(mesh: &Mesh, lane: Lane, node: &[u32], anywhere: bool) -> Result<Self> {
+    pub(super) fn open(
+        mesh: &Mesh,
+        lane: Lane,
+        node: &[u32],
+        anywhere: bool,
+        crowded: bool,
+    ) -> Result<Self> {
         let layout = Layout::new(lane, node.len());
         let mut segments = match anywhere {
             true => mesh.share(&SharedMemory::new(layout.bytes())?)?,
@@ -100,8 +115,20 @@ impl Mapped {
             }
         }
         let borrowed = Borrowed::listen(mesh, lane, alarm.waker());
+        // Ranks that take turns on a core have lost their lines by the time that they write again.
+        let marks = !crowded && cache::marking_pays();
         let (pools, lender) = (layout.pools(), Lender::default());
-        Ok(Self { links, pools, lender, borrowed, lane, owes_wakes: false, has_lent: false, alarm })
+        Ok(Self {
+            links,
+            pools,
+            lender,
+            borrowed,
+            lane,
+            owes_wakes: false,
+            has_lent: false,
+            marks,
+            alarm,
+        })
     }
 
     pub(super) fn alarm(&self) -> &Arc<Alarm> {
@@ -113,9 +140,22 @@ impl Mapped {
         self.links[link].channel.has_room()
     }
 
-    /// Finds a block in the pool that `link` uses. It is not taken until [`take`](Self::take).
+    /// Finds a tray for a message that only `link` reads. It is not taken until [`take`](Self::take).
     #[inline]
-    pub(super) fn find_block(&mut self, link: usize, bytes: usize) -> Room<(Slot, *mut u8)> {
+    pub(super) fn find_tray(&self, link: usize, bytes: usize) -> Option<(Slot, *mut u8)> {
+        let (number, start) = self.links[link].trays.next(bytes)?;
+        Some((Slot(Place::Tray(number)), start))
+    }
+
+    /// Finds a block in the pool that `link` uses. It is not taken until [`take`](Self::take).
+    /// `alone` says that nobody but the link's peer will read it.
+    #[inline]
+    pub(super) fn find_block(
+        &mut self,
+        link: usize,
+        alone: bool,
+        bytes: usize,
+    ) -> Room<(Slot, *mut u8)> {
         let (pool, mut holdout) = (self.links[link].pool, self.links[link].peer);
         let last = self.pools[pool].len() - 1;
         for (index, arena) in self.pools[pool].iter_mut().enumerate() {
@@ -133,7 +173,7 @@ impl Mapped {
             if let (Some(position), Some(segment)) = (position, self.alarm.segment()) {
                 let (claim, offset) = (Claim { arena: index, position }, arena.offset(position));
                 return Ok((
-                    Slot(Place::Arena { claim, offset }),
+                    Slot(Place::Arena { claim, offset, marked: alone && self.marks }),
                     segment.as_ptr().wrapping_add(offset),
                 ));
             }
@@ -144,22 +184,32 @@ impl Mapped {
     /// Takes the block, if any, that was found for `link`.
     #[inline]
     pub(super) fn take(&mut self, link: usize, slot: Slot, bytes: usize) {
-        if let Place::Arena { claim, .. } = slot.0 {
-            self.pools[self.links[link].pool][claim.arena].take(claim.position, bytes);
+        let link = &mut self.links[link];
+        match slot.0 {
+            Place::Arena { claim, .. } => {
+                self.pools[link.pool][claim.arena].take(claim.position, bytes);
+            }
+            Place::Tray(_) => link.trays.give(),
+            _ => {}
         }
     }
 
     /// After a small payload was sent: hurries it along, and fetches the block that another would get.
     #[inline]
-    pub(super) fn prepare_next(&self, link: usize, slot: Slot, bytes: usize) {
-        if let (Place::Arena { claim, offset }, Some(segment)) = (slot.0, self.alarm.segment())
-            && bytes <= PREFETCH_BYTES
-        {
-            prefetch::for_others(segment.as_ptr().wrapping_add(offset), bytes);
-            let arena = &self.pools[self.links[link].pool][claim.arena];
-            if let Some(position) = arena.find(bytes) {
-                prefetch::for_writing(segment.as_ptr().wrapping_add(arena.offset(position)), bytes);
+    pub(super) fn prepare_next(&self, link: usize, slot: Slot, start: *const u8, bytes: usize) {
+        if bytes > PREFETCH_BYTES {
+            return;
+        }
+        cache::demote(start, bytes);
+        let next = match (slot.0, self.alarm.segment()) {
+            (Place::Arena { claim, .. }, Some(segment)) => {
+                let arena = &self.pools[self.links[link].pool][claim.arena];
+                arena.find(bytes).map(|it| segment.as_ptr().wrapping_add(arena.offset(it)))
             }
+            _ => self.find_tray(link, bytes).map(|(_, start)| start),
+        };
+        if let Some(next) = next {
+            cache::prefetch_for_writing(next, bytes);
         }
     }
 
@@ -211,14 +261,35 @@ impl Mapped {
         self.links[link].peek(&self.borrowed)
     }
 
+    /// Polls for a cell. The loop stores nothing: stores would queue up behind the one that sent our
+    /// own message.
+    #[inline(always)]
+    pub(super) fn spin(&self, link: usize, tries: usize) {
+        let channel = &self.links[link].channel;
+        for _ in 0..tries {
+            if channel.has_front() {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+    }
+
     #[inline]
     pub(super) fn prefetch(&self, link: usize) {
-        prefetch::for_reading(self.links[link].channel.front_cell());
+        cache::prefetch_for_reading(self.links[link].channel.front_cell());
     }
 
     #[inline(always)]
     pub(super) fn reads_loan(&self, link: usize) -> bool {
-        self.links[link].reads_loan
+        self.links[link].reads_loan()
+    }
+
+    /// # Safety
+    /// As for [`Link::copy_out`].
+    #[inline(always)]
+    pub(super) unsafe fn copy_out(&mut self, link: usize, payload: *const [u8], to: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { self.links[link].copy_out(payload, to) }
     }
 
     /// Whether the message is a loan that its sender took back, so that what was read is void.
@@ -233,9 +304,7 @@ impl Mapped {
         if self.is_void(index) {
             return false;
         }
-        let link = &mut self.links[index];
-        link.reads_loan = false;
-        link.channel.consume();
+        self.links[index].consume();
         self.owe_wake(mesh, index);
         true
     }

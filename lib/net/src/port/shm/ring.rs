@@ -128,6 +128,13 @@ impl<'a> Channel<'a> {
         (&raw const self.incoming.cells[(self.received % CELLS) as usize]).cast()
     }
 
+    /// A hint that [`front`](Self::front) will show a cell.
+    #[inline]
+    pub(super) fn has_front(&self) -> bool {
+        let cell = &self.incoming.cells[(self.received % CELLS) as usize];
+        cell.sequence.load(Ordering::Relaxed) == self.received.wrapping_add(1)
+    }
+
     /// Reads the oldest unconsumed cell, which stays as it is until [`consume`](Self::consume).
     #[inline]
     pub(super) fn front<R>(&mut self, read: impl FnOnce(*const Body) -> R) -> Option<R> {

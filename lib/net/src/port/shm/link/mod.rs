@@ -1,14 +1,15 @@
 //! The link to one rank of the node: what cells mean, and the checks on those that arrive.
 
-use std::{ptr, slice, sync::Arc};
+use std::{mem, ptr, slice, sync::Arc};
 
 use super::{
     bell::Bell,
+    cache,
     layout::Layout,
     loans::Borrowed,
-    prefetch,
     ring::{Body, Channel, INLINE_BYTES, Ring},
     sync::CELLS,
+    trays::Trays,
 };
 use crate::{
     SharedMemory,
@@ -20,10 +21,12 @@ use crate::{
 pub(super) enum Place {
     /// To be copied into the cell from here.
     Inline(*const u8),
-    /// At `offset` in the sender's segment.
-    Arena { claim: Claim, offset: usize },
+    /// At `offset` in the sender's segment. If `marked`, its one reader is to [mark](cache::mark) it.
+    Arena { claim: Claim, offset: usize, marked: bool },
     /// At `offset` in one of the sender's allocations.
     Loan { id: u64, offset: usize },
+    /// On the link's tray of this number.
+    Tray(usize),
 }
 
 const CELL_HEADER_BYTES: usize = 128 - INLINE_BYTES;
@@ -31,6 +34,7 @@ const PLACE_SHIFT: u32 = 30;
 const INLINE: u32 = 0;
 const ARENA: u32 = 1;
 const LOAN: u32 = 2;
+const TRAY: u32 = 3;
 
 /// A block that a message keeps in use: which arena of the link's pool, and where.
 #[derive(Clone, Copy)]
@@ -42,6 +46,21 @@ pub(super) struct Claim {
 /// A cell that points outside the memory it may point to.
 pub(in crate::port) struct OutOfBounds;
 
+/// What the message being read needs afterwards.
+#[derive(Clone, Copy)]
+enum Reading {
+    Nothing,
+    /// A look at whether the peer has taken it back.
+    Loan,
+    /// To be kept.
+    Tray(usize),
+    /// To be marked. It lies in the peer's segment.
+    Block {
+        offset: usize,
+        bytes: usize,
+    },
+}
+
 pub(super) struct Link {
     pub(super) peer: u32,
     pub(super) pool: usize,
@@ -49,8 +68,8 @@ pub(super) struct Link {
     pub(super) channel: Channel<'static>,
     /// Whether the peer may be asleep over something that we have done since we last rang.
     pub(super) owes_wake: bool,
-    /// Whether the message being read lies in the peer's own buffer.
-    pub(super) reads_loan: bool,
+    pub(super) trays: Trays,
+    reading: Reading,
     /// By cell.
     claims: [Option<Claim>; CELLS as usize],
     /// The count of sent messages just after the last loan, until that is consumed.
@@ -72,19 +91,29 @@ impl Link {
         ours: (&SharedMemory, usize),
         theirs: (SharedMemory, usize),
     ) -> Self {
+        // Each rank's number for this link.
+        let is_lower = ours.1 < theirs.1;
+        let (here, there) = if is_lower { (theirs.1 - 1, ours.1) } else { (theirs.1, ours.1 - 1) };
         // SAFETY: the layout has a ring at both places, zeros are an empty ring, and the peer makes
         // the one other channel on the two.
         let channel = unsafe {
             let ring =
                 |segment: &SharedMemory, to| &*segment.as_ptr().add(layout.ring(to)).cast::<Ring>();
-            Channel::new(ring(ours.0, theirs.1), ring(&theirs.0, ours.1))
+            Channel::new(ring(ours.0, here), ring(&theirs.0, there))
         };
+        let rack = |segment: &SharedMemory, to| segment.as_ptr().wrapping_add(layout.rack(to));
         Self {
             peer,
-            pool: layout.pool_of(theirs.1),
+            pool: layout.pool_of(here),
             channel,
             owes_wake: false,
-            reads_loan: false,
+            trays: Trays::new(
+                layout.rack_shape(),
+                rack(ours.0, here),
+                rack(&theirs.0, there),
+                is_lower,
+            ),
+            reading: Reading::Nothing,
             claims: [None; CELLS as usize],
             lent_through: None,
             allocation: None,
@@ -115,13 +144,18 @@ impl Link {
                     };
                     INLINE
                 }
-                Place::Arena { claim: block, offset } => {
-                    (*claim, body.words[0]) = (Some(block), offset as u64);
+                Place::Arena { claim: block, offset, marked } => {
+                    *claim = Some(block);
+                    (body.words[0], body.words[1]) = (offset as u64, marked.into());
                     ARENA
                 }
                 Place::Loan { id, offset } => {
                     (body.words[0], body.words[1]) = (offset as u64, id);
                     LOAN
+                }
+                Place::Tray(number) => {
+                    body.words[0] = number as u64;
+                    TRAY
                 }
             };
             (body.fingerprint, body.tag) = (header.fingerprint, header.tag);
@@ -130,11 +164,11 @@ impl Link {
         let mut touched = CELL_HEADER_BYTES;
         match place {
             Place::Inline(_) => touched += bytes,
-            Place::Arena { .. } => {}
+            Place::Arena { .. } | Place::Tray(_) => {}
             Place::Loan { .. } => self.lent_through = Some(self.channel.sent()),
         }
-        prefetch::for_others(cell, touched);
-        prefetch::for_writing(self.channel.next_cell(), touched);
+        cache::demote(cell, touched);
+        cache::prefetch_for_writing(self.channel.next_cell(), touched);
     }
 
     /// The oldest block of this arena that the peer has not finished with.
@@ -165,7 +199,7 @@ impl Link {
         let Some(body) = self.channel.front(|body: *const Body| body) else { return Ok(None) };
         // SAFETY: the cell is ours until it is consumed. A word that is checked is read just once,
         // so that not even a peer that breaks the protocol can change it after the check.
-        let (header, word, inline, offset, id) = unsafe {
+        let (header, word, inline, offset, detail) = unsafe {
             let words = (&raw const (*body).words).cast::<u64>();
             let header = Header { fingerprint: (*body).fingerprint, tag: (*body).tag };
             let word = ptr::read_volatile(&raw const (*body).length_and_place);
@@ -179,62 +213,70 @@ impl Link {
         };
         let start = match word >> PLACE_SHIFT {
             INLINE if bytes <= INLINE_BYTES => inline,
-            ARENA if offset >= self.first_arena => within(&self.segment)?,
+            ARENA if offset >= self.first_arena => {
+                let start = within(&self.segment)?;
+                if detail != 0 {
+                    self.reading = Reading::Block { offset, bytes };
+                }
+                start
+            }
             LOAN => {
+                let id = detail;
                 if self.allocation.as_ref().is_none_or(|(known, _)| *known != id) {
                     self.allocation = borrowed.get(self.peer, id).map(|memory| (id, memory));
                 }
                 let Some((_, memory)) = &self.allocation else { return Ok(None) };
-                self.reads_loan = true;
+                self.reading = Reading::Loan;
                 within(memory)?
+            }
+            TRAY => {
+                let start = self.trays.admit(offset, bytes).ok_or(OutOfBounds)?;
+                self.reading = Reading::Tray(offset);
+                start
             }
             _ => return Err(OutOfBounds),
         };
         // SAFETY: the range was checked, and the sender leaves it alone until the cell is consumed.
         Ok(Some(Message { header, payload: unsafe { slice::from_raw_parts(start, bytes) } }))
     }
+
+    /// Whether the message being read lies in the peer's own buffer.
+    #[inline(always)]
+    pub(super) fn reads_loan(&self) -> bool {
+        matches!(self.reading, Reading::Loan)
+    }
+
+    /// Copies the payload that [`peek`](Self::peek) gave, which is not to be read again.
+    ///
+    /// # Safety
+    /// The destination is writable for it, and is no shared memory of the link.
+    #[inline(always)]
+    pub(super) unsafe fn copy_out(&mut self, payload: *const [u8], destination: *mut u8) {
+        // SAFETY: the caller's promise, and as in `consume`.
+        unsafe {
+            if let Reading::Block { offset, bytes } = self.reading {
+                self.reading = Reading::Nothing;
+                cache::copy_and_mark(self.segment.as_ptr().add(offset), destination, bytes);
+            } else {
+                destination.copy_from_nonoverlapping(payload.cast(), payload.len());
+            }
+        }
+    }
+
+    /// Ends the reading of the message that [`peek`](Self::peek) gave.
+    #[inline(always)]
+    pub(super) fn consume(&mut self) {
+        match mem::replace(&mut self.reading, Reading::Nothing) {
+            Reading::Nothing | Reading::Loan => {}
+            Reading::Tray(number) => self.trays.keep(number),
+            // SAFETY: `peek` checked the range, which is ours alone until the cell is consumed.
+            Reading::Block { offset, bytes } => unsafe {
+                cache::mark(self.segment.as_ptr().add(offset), bytes);
+            },
+        }
+        self.channel.consume();
+    }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::port::{Lane, seeded::Seeded};
-
-    #[test]
-    fn a_cell_of_junk_never_points_outside_shared_memory() {
-        let layout = Layout::new(Lane::Collective, 2);
-        let segments = [0, 1].map(|_| SharedMemory::new(layout.bytes()).unwrap());
-        let end = |own: usize| {
-            let theirs = SharedMemory::map(segments[1 - own].descriptor().unwrap()).unwrap();
-            // SAFETY: the segments are new, and are dropped after the links.
-            unsafe { Link::new(1 - own as u32, layout, (&segments[own], own), (theirs, 1 - own)) }
-        };
-        let (mut sender, mut receiver) = (end(0), end(1));
-        let (borrowed, lent) = (Borrowed::default(), SharedMemory::new(1 << 16).unwrap());
-        let ranges =
-            [&receiver.segment, &lent].map(|memory| (memory.as_ptr().addr(), memory.len()));
-        borrowed.insert(0, 1, lent);
-        let (mut random, mut accepted, mut refused) = (Seeded::new(2), 0, 0);
-        for _ in 0..50_000 {
-            let mut word = || random.word() >> random.below(64);
-            let (length, place, offset, id) = (word() as u32, word() as u32, word(), word() % 3);
-            assert!(sender.channel.has_room());
-            sender.channel.publish(|body| {
-                body.length_and_place = length | place << PLACE_SHIFT;
-                (body.words[0], body.words[1]) = (offset, id);
-            });
-            match receiver.peek(&borrowed) {
-                Ok(Some(Message { payload, .. })) => {
-                    let (from, to) = (payload.as_ptr().addr(), payload.as_ptr_range().end.addr());
-                    assert!(ranges.iter().any(|&(start, len)| start <= from && to <= start + len));
-                    assert!(payload.len() <= MAX_MESSAGE);
-                    accepted += 1;
-                }
-                Ok(None) => assert_ne!(id, 1),
-                Err(OutOfBounds) => refused += 1,
-            }
-            receiver.channel.consume();
-        }
-        assert!(accepted > 1000 && refused > 1000, "{accepted} accepted, {refused} refused");
-    }
-}
+mod tests;

@@ -1,4 +1,4 @@
-//! Moving cache lines ahead of time.
+//! Moving cache lines between cores at the cheapest time.
 //!
 //! A cell or block that is about to be reused is still in its last reader's cache. Getting it back
 //! takes as long as the message's own trip, unless that is done during the wait for an answer.
@@ -6,7 +6,7 @@
 pub(super) const CACHE_LINE: usize = 64;
 
 #[inline(always)]
-pub(super) fn for_writing(start: *const u8, bytes: usize) {
+pub(super) fn prefetch_for_writing(start: *const u8, bytes: usize) {
     for _line in (0..bytes).step_by(CACHE_LINE).map(|offset| start.wrapping_add(offset)) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch changes nothing and never faults.
@@ -22,7 +22,7 @@ pub(super) fn for_writing(start: *const u8, bytes: usize) {
 }
 
 #[inline(always)]
-pub(super) fn for_reading(_line: *const u8) {
+pub(super) fn prefetch_for_reading(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes nothing and never faults.
     unsafe {
@@ -38,12 +38,50 @@ pub(super) fn for_reading(_line: *const u8) {
 /// Sends lines that were just written to the cache that all cores share, where a reader finds them
 /// sooner than in ours. Only some of Intel's processors do; for the others this is a no-op.
 #[inline(always)]
-pub(super) fn for_others(start: *const u8, bytes: usize) {
+pub(super) fn demote(start: *const u8, bytes: usize) {
     for _line in (0..bytes).step_by(CACHE_LINE).map(|offset| start.wrapping_add(offset)) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a hint changes nothing and never faults.
         unsafe {
             std::arch::asm!("cldemote [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
         }
+    }
+}
+
+/// Whether this processor is slow to write to a line that it wrote before and another core has read
+/// since. AMD's take four to seven times as long as for a line that the other core has written to.
+pub(super) fn marking_pays() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Writes to each line of a payload that has been read, which leaves its sender no copy of them.
+///
+/// # Safety
+/// The bytes are writable, and nobody needs them any more.
+#[inline]
+pub(super) unsafe fn mark(start: *mut u8, bytes: usize) {
+    for offset in (0..bytes).step_by(CACHE_LINE) {
+        // SAFETY: the caller's promise.
+        unsafe { start.add(offset).write_volatile(0) };
+    }
+}
+
+/// Copies a payload and [marks](mark) it in one pass, which is a quarter faster than in two.
+///
+/// # Safety
+/// As for `mark`. The destination is writable for the bytes, and apart from them.
+pub(super) unsafe fn copy_and_mark(start: *mut u8, destination: *mut u8, bytes: usize) {
+    let whole = bytes - bytes % CACHE_LINE;
+    // SAFETY: the caller's promise.
+    unsafe {
+        for offset in (0..whole).step_by(CACHE_LINE) {
+            start.add(offset).copy_to_nonoverlapping(destination.add(offset), CACHE_LINE);
+            start.add(offset).write_volatile(0);
+        }
+        start.add(whole).copy_to_nonoverlapping(destination.add(whole), bytes - whole);
+        mark(start.add(whole), bytes - whole);
     }
 }
