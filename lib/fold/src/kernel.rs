@@ -58,7 +58,7 @@ impl<V: Vector, T: Format, const OP: u8, const N: usize> Fold<V, T, OP, N> {
         // SAFETY: both branches do the caller's job.
         unsafe {
             // With two inputs, walking the tree costs as much as the sum. Spelling that job out in
-            // constants makes the compiler drop the walk from a second copy of the loop.
+            // constants gives a second copy of the loop, with no walk and no choices.
             if OP == SUM
                 && let [left @ Source { form: INPUT, .. }, right @ Source { form: INPUT, .. }] =
                     *job.sources
@@ -67,27 +67,33 @@ impl<V: Vector, T: Format, const OP: u8, const N: usize> Fold<V, T, OP, N> {
             {
                 let pair = Job {
                     reduction: &{ *job.reduction },
-                    sources: &[Source { level: 0, ..left }, Source { level: 0, ..right }],
+                    sources: &[left, right],
                     output: Output::Final,
                     ..*job
                 };
-                Self::sweep::<EDGE>(&pair, start, end);
+                Self::sweep::<EDGE, true>(&pair, start, end);
             } else {
-                Self::sweep::<EDGE>(job, start, end);
+                Self::sweep::<EDGE, false>(job, start, end);
             }
         }
     }
 
     /// An edge goes in pieces of a power of two elements, so that it touches no byte past the end.
     #[inline(always)]
-    unsafe fn sweep<const EDGE: bool>(job: &Job, mut start: usize, end: usize) {
+    unsafe fn sweep<const EDGE: bool, const PAIR: bool>(job: &Job, mut start: usize, end: usize) {
         const { assert!(N == 1 || !EDGE) };
         while start < end {
             let lanes =
                 if EDGE { 1 << (end - start).min(Self::LANES).ilog2() } else { Self::LANES };
             // SAFETY: the tile lies within the caller's range.
             unsafe {
-                let tile = Self::tree(job, start, lanes);
+                let tile = match (PAIR, job.sources) {
+                    (true, [left, right]) => Self::combine(
+                        Self::read(job, left, start, lanes),
+                        Self::read(job, right, start, lanes),
+                    ),
+                    _ => Self::tree(job, start, lanes),
+                };
                 Self::write(job, tile, start, lanes, job.streaming && !EDGE);
             }
             start += N * lanes;

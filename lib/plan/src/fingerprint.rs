@@ -46,6 +46,12 @@ impl Fingerprint {
         self.0[1] as u32
     }
 
+    /// What it has in common with every call that has the same arguments.
+    #[inline]
+    pub const fn unnumbered(self) -> Self {
+        Self([self.0[0], self.0[1] >> 32 << 32])
+    }
+
     /// The kind, with [`Kind::Send`] for receives too; `None` for bits that no call gives.
     pub fn kind(self) -> Option<Kind> {
         Kind::ALL.get(self.field(KIND_SHIFT) as usize).copied()

@@ -127,6 +127,31 @@ impl Step {
         }
     }
 
+    /// The ranks whose messages it reads.
+    #[inline]
+    pub fn senders(&self) -> impl Iterator<Item = u32> {
+        self.sources.iter().filter_map(|source| source.place.peer())
+    }
+
+    /// Whether it sends or copies a block of the input, receives a block of the output, or folds one
+    /// from a block of each of the `ranks`.
+    pub(crate) fn is_plain(&self, ranks: u32) -> bool {
+        let is_peer = |place: &Place| place.peer().is_some();
+        let shaped = match (self.action, self.sources[0].place, &self.destinations[..]) {
+            (Action::Copy, Place::Input(_), [Place::Output(_), rest @ ..] | rest) => {
+                rest.iter().all(is_peer)
+            }
+            (Action::Copy, Place::Peer(..), [Place::Output(_)]) => true,
+            (Action::Fold(Output::Final), _, [Place::Output(_)]) => {
+                self.sources.len() == ranks as usize
+            }
+            _ => false,
+        };
+        shaped
+            && self.span == Span::WHOLE
+            && self.sources.iter().all(|source| source.form == Form::Input)
+    }
+
     /// Sources, then destinations, each with its form and whether it is written.
     pub fn operands(&self) -> impl Iterator<Item = (Place, Form, bool)> {
         let sources = self.sources.iter().map(|source| (source.place, source.form, false));
@@ -166,9 +191,18 @@ pub struct Plan {
     /// A bound on the windows' worth of payload that a rank needs to have in flight on mapped links.
     pub(crate) volume: u32,
     pub(crate) limits: Limits,
+    /// The longest block, in bytes, for which the plan [is plain](Self::is_plain).
+    pub(crate) plain_bytes: Option<usize>,
 }
 
 impl Plan {
+    /// Whether blocks of this size take one round, in which this rank only sends or copies whole
+    /// blocks of its input, and makes blocks of its output from those of its own and its peers.
+    #[inline]
+    pub fn is_plain(&self, block_bytes: usize) -> bool {
+        self.plain_bytes.is_some_and(|most| block_bytes <= most)
+    }
+
     /// The part of the call's buffers that peers may read in place of the messages that `step` sends,
     /// provided that the call does not end before they have.
     #[inline]

@@ -69,26 +69,28 @@ impl Plan {
         let mut schedule =
             Schedule { count, window: align, rounds: 1, align, unit_bytes, partial_bytes, lag };
         if count > align {
-            let rounds = count.div_ceil(self.widest_window(&schedule)).next_multiple_of(workers);
+            let widest = if self.widens { partial_bytes } else { unit_bytes };
+            let rounds =
+                count.div_ceil(self.widest_window(widest, align, lag)).next_multiple_of(workers);
             schedule.window = count.div_ceil(rounds).next_multiple_of(align);
             schedule.rounds = count.div_ceil(schedule.window);
         }
         schedule
     }
 
-    fn widest_window(&self, schedule: &Schedule) -> usize {
+    /// In units, each of which takes `bytes` in a message.
+    pub(crate) fn widest_window(&self, bytes: usize, align: usize, lag: usize) -> usize {
         let Limits { message_bytes, round_bytes, scratch_bytes, .. } = self.limits;
-        let shift =
-            if self.widens { schedule.partial_bytes } else { schedule.unit_bytes }.trailing_zeros();
-        let whole = |units: usize| units & !(schedule.align - 1);
+        let shift = bytes.trailing_zeros();
+        let whole = |units: usize| units & !(align - 1);
         // Shares that are no power of two are rounded, so one may be a cut longer than its due.
-        let slack = if self.shares.is_power_of_two() { 0 } else { schedule.align };
+        let slack = if self.shares.is_power_of_two() { 0 } else { align };
         let mut window = (whole(message_bytes >> shift) - slack) * self.shares as usize;
         window = window.min((round_bytes >> shift) / self.volume as usize);
         if self.uses_scratch {
-            window = window.min((scratch_bytes >> shift) / (schedule.lag + 1));
+            window = window.min((scratch_bytes >> shift) / (lag + 1));
         }
-        whole(window).max(schedule.align)
+        whole(window).max(align)
     }
 }
 

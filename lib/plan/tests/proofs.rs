@@ -162,6 +162,22 @@ fn small_calls_take_few_hops_and_connections() {
 }
 
 #[test]
+fn small_calls_of_few_ranks_are_plain_for_as_long_as_they_take_one_round() {
+    for topology in [placed(1, |_| 0), placed(2, |rank| rank), placed(7, |_| 0)] {
+        let mut planner = Planner::new(0, topology, Profile::HOST);
+        for kind in Kind::ALL.into_iter().filter(|kind| !kind.is_transfer()) {
+            for data_type in [DataType::Bfloat16, DataType::Float64] {
+                let plan = planner.plan(&call(kind, 0, data_type));
+                let counts = Vec::from_iter(1..1 << 18);
+                let plain = counts.partition_point(|count| plan.is_plain(count * data_type.size()));
+                let rounds = |count| plan.schedule(&call(kind, count, data_type)).rounds;
+                assert_eq!([plain, plain + 1].map(rounds), [1, 2], "{kind} of {data_type}");
+            }
+        }
+    }
+}
+
+#[test]
 fn sixteen_ranks_of_a_node_exchange_in_fours_up_to_1_kib() {
     let mut planner = Planner::new(0, placed(16, |_| 0), Profile::HOST);
     let mut algorithm =

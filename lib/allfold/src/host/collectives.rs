@@ -3,15 +3,15 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use allfold_net::{Outcome, Port, Waiter};
-use allfold_plan::{Call, Fingerprint, Plan, Planner, Topology};
+use allfold_plan::{Call, Fingerprint, Kind, Plan, Planner, Topology};
 
 use super::{
     Progress,
-    exchange::Exchange,
     lane::{Finished, Work},
     ledger::{Stall, Wait},
     profile::profile,
     run::{Run, Workspace},
+    short_cut::ShortCut,
 };
 
 /// The stream that collectives are counted in.
@@ -22,7 +22,8 @@ pub(super) struct Collectives {
     cache_bytes: usize,
     planner: Planner,
     workspace: Workspace,
-    exchange: Exchange,
+    /// By kind.
+    short_cuts: [ShortCut; Kind::ALL.len()],
     current: Option<(Arc<Plan>, Run)>,
     stall: Stall,
     queue: VecDeque<(Call, Fingerprint)>,
@@ -38,7 +39,7 @@ impl Collectives {
         let profile = profile(&topology, port.is_crowded());
         Self {
             planner: Planner::new(mesh.rank(), topology, profile),
-            exchange: Exchange::new(mesh),
+            short_cuts: Default::default(),
             port,
             cache_bytes,
             workspace: Workspace::default(),
@@ -59,20 +60,24 @@ impl Collectives {
     ///
     /// # Safety
     /// As for [`push`](Self::push).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn run_briefly(
         &mut self,
         call: &Call,
         fingerprint: Fingerprint,
     ) -> Outcome<bool> {
-        let mut steps = 0;
-        if self.exchange.serves(call, self.planner.plan(call)) {
+        let short_cut = &mut self.short_cuts[call.kind as usize];
+        let mut steps = None;
+        if short_cut.serves(fingerprint)
+            || short_cut.adapt(call, fingerprint, self.planner.plan(call))
+        {
             // SAFETY: the caller's promise.
-            steps = unsafe { self.exchange.run(call, fingerprint, &mut self.port) }?;
-            if steps == 2 && self.port.flush()? {
+            let taken = unsafe { short_cut.run(call, fingerprint, &mut self.port) }?;
+            if taken.all && self.port.flush()? {
                 self.port.wake_peers();
                 return Ok(true);
             }
+            steps = Some(taken.steps);
         }
         // SAFETY: the caller's promise.
         unsafe { self.interpret_briefly(call, fingerprint, steps) }
@@ -83,16 +88,16 @@ impl Collectives {
         &mut self,
         call: &Call,
         fingerprint: Fingerprint,
-        steps_taken: usize,
+        steps_taken: Option<usize>,
     ) -> Outcome<bool> {
         let Self { port, cache_bytes, planner, workspace, .. } = self;
         let plan = planner.plan(call);
         // SAFETY: the caller's promise.
         let mut run = unsafe { Run::new(call, fingerprint, plan, port, *cache_bytes) };
-        run.skip(steps_taken, plan);
+        run.skip(steps_taken.unwrap_or(0), plan);
         let mut waiter = Waiter::new();
-        // An exchange that stopped half-way has already waited for as long as is brief.
-        while steps_taken == 0 && waiter.is_brief() && !port.mesh().has_failed() {
+        // A short cut that stopped has already waited for as long as is brief.
+        while steps_taken.is_none() && waiter.is_brief() && !port.mesh().has_failed() {
             match run.advance(plan, port, workspace)? {
                 Progress::Done => {
                     port.wake_peers();

@@ -1,6 +1,6 @@
 //! Taking a message from a peer. No payload is touched before its header and length are checked.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, ptr::slice_from_raw_parts};
 
 use allfold_net::{Cause, Envelope, Failure, Header, Mesh, Outcome, Port};
 use allfold_plan::{Fingerprint, Kind};
@@ -30,7 +30,7 @@ impl Expected {
     ///
     /// # Safety
     /// `destination` is writable for the most bytes expected, and is the same until this is done.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn receive(
         &self,
         port: &mut Port,
@@ -40,8 +40,19 @@ impl Expected {
         if port.is_mapped(self.peer) {
             let Some((start, bytes)) = self.peek(port)? else { return Ok(None) };
             // SAFETY: the length was checked, and a peer's memory is not the caller's buffer.
-            unsafe { allfold_fold::copy(start, destination, bytes, streaming) };
-            return port.release(self.peer).map(|()| Some(bytes));
+            let released = unsafe {
+                if streaming {
+                    allfold_fold::copy(start, destination, bytes, true);
+                    port.release(self.peer)
+                } else {
+                    port.copy_and_release(
+                        self.peer,
+                        slice_from_raw_parts(start, bytes),
+                        destination,
+                    )
+                }
+            };
+            return released.map(|()| Some(bytes));
         }
         if let Some(envelope) = port.envelope(self.peer)? {
             self.check(port.mesh(), envelope)?;
@@ -55,10 +66,16 @@ impl Expected {
 
     #[inline(always)]
     fn check(&self, mesh: &Mesh, envelope: Envelope) -> Outcome<()> {
-        if envelope.header == self.header && self.bytes.contains(&envelope.bytes) {
+        let (ours, theirs) = (self.header, envelope.header);
+        if (ours.fingerprint[0] ^ theirs.fingerprint[0])
+            | (ours.fingerprint[1] ^ theirs.fingerprint[1])
+            | u64::from(ours.tag ^ theirs.tag)
+            == 0
+            && self.bytes.contains(&envelope.bytes)
+        {
             return Ok(());
         }
-        Err(self.refuse(mesh, envelope))
+        Err(Self { bytes: self.bytes.clone(), ..*self }.refuse(mesh, envelope))
     }
 
     #[cold]

@@ -4,13 +4,13 @@
 //! on its communicator. Once any of those has returned a failure, no buffer is touched again.
 
 mod collectives;
-mod exchange;
 mod inbound;
 mod lane;
 mod ledger;
 mod outbound;
 mod profile;
 mod run;
+mod short_cut;
 #[cfg(test)]
 mod tests;
 mod transfers;
@@ -22,8 +22,12 @@ use collectives::Collectives;
 use lane::{Finished, Lane, Work};
 use ledger::Ledger;
 pub(crate) use ledger::Wait;
+use smallvec::SmallVec;
 use transfers::Transfers;
 pub(crate) use waiting::wait;
+
+/// A group of this many host calls allocates nothing.
+pub(crate) type Few<T> = SmallVec<[T; 4]>;
 
 /// Names an operation that has been started.
 #[derive(Clone, Copy, Debug)]
@@ -89,12 +93,49 @@ impl Executor {
     /// The call is valid, its buffers are in host memory, and this is not a forked child.
     #[inline]
     pub(crate) unsafe fn run(&self, call: &Call) -> Outcome<()> {
+        if call.kind.is_transfer() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_transfers([call].into_iter()) };
+        }
         // SAFETY: the caller's promise, which holds until the wait has ended.
         let ticket = unsafe { self.submit(call, true) }?;
         if self.finished.includes(ticket) {
             return Ok(());
         }
-        wait([(self, ticket)], &mut || false).map(drop).map_err(|(_, failure)| failure)
+        self.finish(&[ticket])
+    }
+
+    /// Runs sends and receives together to their end. While no others are pending, each gets its
+    /// first turn under one lock, and is queued only if that is not enough.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), for each call.
+    #[inline]
+    pub(crate) unsafe fn run_transfers<'a>(
+        &self,
+        calls: impl Iterator<Item = &'a Call> + Clone,
+    ) -> Outcome<()> {
+        let mut unfinished = Few::new();
+        let submit = || -> Option<()> {
+            if self.mesh.has_failed() {
+                return None;
+            }
+            let mut guard = self.transfers.lock();
+            // SAFETY: the caller's promise, which holds until the wait has ended.
+            match unsafe { guard.as_mut()?.begin(calls, &self.finished, &mut unfinished) } {
+                Ok(()) if unfinished.is_empty() => {}
+                Ok(()) => self.transfers.set_busy(),
+                Err(_) => *guard = None,
+            }
+            guard.as_ref().map(drop)
+        };
+        submit().ok_or_else(|| self.give_up())?;
+        if unfinished.is_empty() { Ok(()) } else { self.finish(&unfinished) }
+    }
+
+    fn finish(&self, tickets: &[Ticket]) -> Outcome<()> {
+        let operations = tickets.iter().map(|&ticket| (self, ticket));
+        wait(operations, &mut || false).map(drop).map_err(|(_, failure)| failure)
     }
 
     /// Queues a call, which moves at the next test or wait.

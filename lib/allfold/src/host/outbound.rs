@@ -71,9 +71,10 @@ impl Outbound {
         payload: &[u8],
         lender: Option<u32>,
     ) -> Outcome<bool> {
-        // A copy for sockets alone is read again by this core, and says nothing of the others.
-        let shared = lender.is_none() || peers.iter().any(|&peer| port.is_mapped(peer));
         let Some(reservation) = port.reserve(peers, payload.len())? else { return Ok(false) };
+        // A copy for sockets alone is read again by this core, and says nothing of the others.
+        let shared = !reservation.suits_cache()
+            && (lender.is_none() || peers.iter().any(|&peer| port.is_mapped(peer)));
         // SAFETY: the reservation is as long as the payload, and is filled before it is committed.
         unsafe {
             let fill =

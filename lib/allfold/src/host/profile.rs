@@ -24,11 +24,10 @@ pub(super) fn profile(topology: &Topology, crowded: bool) -> Profile {
         profile.limits.message_bytes = if topology.ranks() == 2 { 128 << 10 } else { 64 << 10 };
     }
     if topology.ranks() == 2 {
-        // One exchange moves no more bytes between two ranks than a split does, and no result, so
-        // that lent buffers are only ever read. It reads the input twice, which this prices so
-        // that it is used for as long as the input stays in the cache: up to 8 MiB.
+        // One exchange moves no more bytes between two ranks than a split does, and copies none of a
+        // lent buffer. It folds twice as many, which this prices so that it is used up to 64 KiB.
         let second_hop = profile.mapped.latency + 2.0 * profile.mapped.per_message;
-        profile.local_per_byte = second_hop / f64::from(12 << 20);
+        profile.local_per_byte = second_hop / f64::from(96 << 10);
     }
     profile
 }
@@ -40,15 +39,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn two_ranks_exchange_up_to_8_mib_and_split_above() {
+    fn two_ranks_exchange_up_to_64_kib_and_split_above() {
         for crowded in [false, true] {
             let topology = Topology::new([0, 0]);
             let mut planner = Planner::new(0, topology.clone(), profile(&topology, crowded));
             let mut algorithm = |count| {
                 planner.plan(&Call { kind: Kind::AllReduce, count, ..Call::BARRIER }).algorithm
             };
-            assert!(matches!(algorithm(8 << 20), Algorithm::Tree { .. }));
-            assert!(matches!(algorithm(16 << 20), Algorithm::Split { .. }));
+            assert!(matches!(algorithm(64 << 10), Algorithm::Tree { .. }));
+            assert!(matches!(algorithm(128 << 10), Algorithm::Split { .. }));
         }
     }
 }

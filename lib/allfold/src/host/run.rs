@@ -177,7 +177,7 @@ impl Run {
         }?;
         if taken {
             workspace.sources.clear();
-            for peer in step.sources.iter().filter_map(|source| source.place.peer()) {
+            for peer in step.senders() {
                 port.release(peer)?;
             }
         }
@@ -235,15 +235,14 @@ impl Run {
                 };
             }
         };
-        let confirm = |port: &Port| {
-            let mut senders = step.sources.iter().filter_map(|source| source.place.peer());
-            senders.try_for_each(|peer| port.confirm(peer))
-        };
+        let confirm = |port: &Port| step.senders().try_for_each(|peer| port.confirm(peer));
         if peers.is_empty() {
             fold(locals, self.streams && into_output);
             return Ok(true);
         }
-        if into_output && !port.would_copy(peers, locals[0], bytes) {
+        // A tray is nearly free to write, and a loan would have the output pass through the cache.
+        if into_output && !port.has_tray(peers, bytes) && !port.would_copy(peers, locals[0], bytes)
+        {
             if !port.has_room(peers, bytes)? {
                 return Ok(false);
             }
@@ -256,7 +255,7 @@ impl Run {
         }
         let Some(reservation) = port.reserve(peers, bytes)? else { return Ok(false) };
         // Only a fold's first destination can stream.
-        let streams_payload = outbound.streams(bytes);
+        let streams_payload = outbound.streams(bytes) && !reservation.suits_cache();
         locals.insert(if streams_payload { 0 } else { locals.len() }, reservation.as_ptr());
         fold(locals, streams_payload || self.streams && into_output);
         confirm(port)?;
@@ -301,7 +300,7 @@ impl Run {
 /// # Safety
 /// A scalar's address is readable for one element.
 #[inline]
-pub(super) unsafe fn reduction_of(call: &Call, ranks: u32) -> Reduction {
+unsafe fn reduction_of(call: &Call, ranks: u32) -> Reduction {
     let mut scalar = [0; 8];
     match call.scalar {
         Scalar::Value(value) => scalar = value,

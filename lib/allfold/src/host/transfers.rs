@@ -8,7 +8,7 @@ use allfold_net::{Header, Outcome, Port};
 use allfold_plan::{Call, Fingerprint, Kind, Memory};
 
 use super::{
-    Progress, Ticket, collectives,
+    Few, Progress, Ticket, collectives,
     inbound::{Expected, disagreement},
     lane::{Finished, Work},
     ledger::{Stall, Wait},
@@ -18,6 +18,8 @@ use super::{
 
 /// Small parts let the two copies through shared memory overlap; large ones save system calls.
 const MAPPED_PART_BYTES: usize = 64 << 10;
+/// For a long send to a peer that sends too, where the copies overlap anyway.
+const LONG_PART_BYTES: usize = 128 << 10;
 const QUEUED_PART_BYTES: usize = 512 << 10;
 /// A transfer gives others their turn after this many parts.
 const PARTS_PER_TURN: usize = 16;
@@ -47,6 +49,7 @@ impl Transfer {
         self.call.block_bytes() - self.moved_bytes
     }
 
+    #[inline(always)]
     fn advance(&mut self, port: &mut Port, outbound: &mut Outbound) -> Outcome<Progress> {
         let peer = self.call.rank;
         for parts in 0..PARTS_PER_TURN {
@@ -69,6 +72,7 @@ impl Transfer {
         Ok(Progress::Paused)
     }
 
+    #[inline(always)]
     fn send_part(
         &self,
         port: &mut Port,
@@ -78,6 +82,11 @@ impl Transfer {
         let peer = self.call.rank;
         // A part that joined a backlog would be copied whole, where it can as well wait in place.
         let most = match port.is_mapped(peer) {
+            true if self.left() >= 4 * LONG_PART_BYTES
+                && port.has_tray(&[peer], LONG_PART_BYTES) =>
+            {
+                LONG_PART_BYTES
+            }
             true => MAPPED_PART_BYTES,
             false if port.is_flushed(peer)? => QUEUED_PART_BYTES,
             false => return Ok(None),
@@ -91,6 +100,7 @@ impl Transfer {
         Ok(sent.then_some(bytes))
     }
 
+    #[inline(always)]
     fn receive_part(&self, port: &mut Port, header: Header) -> Outcome<Option<usize>> {
         let expected =
             Expected { peer: self.call.rank, header, bytes: self.left().min(1)..=self.left() };
@@ -129,22 +139,67 @@ impl Transfers {
     /// The call is a valid send or receive, and its buffer stays so until it has finished or the
     /// lane is halted.
     pub(super) unsafe fn push(&mut self, call: &Call) -> Ticket {
-        let index = stream_of(call.kind, call.rank);
-        let stream = &mut self.streams[index];
-        let ticket = Ticket { stream: index, number: stream.started };
-        let fingerprint = Fingerprint::of(call, ticket.number as u32, Memory::Host);
-        if stream.queue.is_empty() {
-            self.active.push(index);
+        let (ticket, transfer) = self.number(call);
+        self.enqueue(ticket, transfer)
+    }
+
+    /// Starts the calls, and adds the tickets of those that are then `unfinished`.
+    ///
+    /// # Safety
+    /// As for [`push`](Self::push), for each call.
+    #[inline(always)]
+    pub(super) unsafe fn begin<'a>(
+        &mut self,
+        calls: impl Iterator<Item = &'a Call> + Clone,
+        finished: &Finished,
+        unfinished: &mut Few<Ticket>,
+    ) -> Outcome<()> {
+        // A thread that sleeps on a pending transfer must hear of every move, which `Lane` sees to.
+        let alone = self.is_idle();
+        // The peers may be waiting for the sends, and their answers take a while.
+        for kind in [Kind::Send, Kind::Receive] {
+            for call in calls.clone().filter(|call| call.kind == kind) {
+                let (ticket, mut transfer) = self.number(call);
+                let (port, peer) = (&mut self.port, call.rank);
+                let Stream { queue, outbound, .. } = &mut self.streams[ticket.stream];
+                if alone && queue.is_empty() && peer != port.mesh().rank() {
+                    if kind == Kind::Receive && unfinished.is_empty() {
+                        port.expect(peer);
+                    }
+                    if transfer.advance(port, outbound)? == Progress::Done {
+                        finished.count(ticket.stream);
+                        continue;
+                    }
+                }
+                unfinished.push(self.enqueue(ticket, transfer));
+            }
         }
-        stream.started += 1;
-        stream.queue.push_back(Transfer {
+        self.port.wake_peers();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn number(&mut self, call: &Call) -> (Ticket, Transfer) {
+        let stream = stream_of(call.kind, call.rank);
+        let ticket = Ticket { stream, number: self.streams[stream].started };
+        self.streams[stream].started += 1;
+        let transfer = Transfer {
             call: *call,
-            fingerprint,
+            fingerprint: Fingerprint::of(call, ticket.number as u32, Memory::Host),
             streaming: call.block_bytes() >= self.cache_bytes,
             parts: 0,
             moved_bytes: 0,
             stall: Stall::default(),
-        });
+        };
+        (ticket, transfer)
+    }
+
+    fn enqueue(&mut self, ticket: Ticket, transfer: Transfer) -> Ticket {
+        let queue = &mut self.streams[ticket.stream].queue;
+        if queue.is_empty() {
+            self.active.push(ticket.stream);
+        }
+        queue.push_back(transfer);
         ticket
     }
 

@@ -1,15 +1,34 @@
-//! Waiting for operations of any number of communicators, all of which advance together.
+//! Waiting: briefly for one port, or for operations of any number of communicators, all of which
+//! advance together.
 
 use std::{
     ptr,
     time::{Duration, Instant},
 };
 
-use allfold_net::{Failure, Waiter};
+use allfold_net::{Failure, Outcome, Port, Waiter};
 
 use super::{Executor, Ticket};
 
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Repeats `attempt` until it succeeds, for as long as the wait is brief enough to hold a lock over.
+#[inline(never)]
+pub(super) fn soon<T>(
+    port: &mut Port,
+    mut attempt: impl FnMut(&mut Port) -> Outcome<Option<T>>,
+) -> Outcome<Option<T>> {
+    let mut waiter = Waiter::new();
+    while waiter.is_brief() && !port.mesh().has_failed() {
+        port.flush()?;
+        waiter.watch(port)?;
+        waiter.pause(Duration::MAX);
+        if let Some(result) = attempt(port)? {
+            return Ok(Some(result));
+        }
+    }
+    Ok(None)
+}
 
 /// Waits until every operation has finished or failed, and reports the first that failed.
 ///

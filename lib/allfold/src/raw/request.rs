@@ -3,17 +3,13 @@
 use std::{collections::HashMap, mem, sync::Arc};
 
 use allfold_cuda::Engine;
-use smallvec::SmallVec;
 
 use super::{Call, Kind, Memory, healthy_engine, launch_failed, validate};
 use crate::{
     Communicator, Error, Result,
-    host::{self, Ticket},
+    host::{self, Few, Ticket},
     state::State,
 };
-
-/// A group of this many host calls allocates nothing.
-type Few<T> = SmallVec<[T; 4]>;
 
 /// Host calls that have been started. They advance while a thread tests or waits for them.
 ///
@@ -30,8 +26,27 @@ pub struct Request {
 /// # Safety
 /// As for [`run`](super::run), for each call.
 pub unsafe fn run_group(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
+    if let Some(communicator) = sole_exchanger(calls) {
+        let (state, calls) = (&communicator.state, calls.iter().map(|(_, call, _)| call));
+        calls.clone().try_for_each(|call| validate(communicator, call))?;
+        // SAFETY: the calls are valid, and the rest is the caller's promise.
+        return unsafe { state.executor.run_transfers(calls) }.map_err(|it| state.hand_over(*it));
+    }
     // SAFETY: the caller's promise; the wait cannot be interrupted, so the calls end here.
     unsafe { queue(calls) }?.wait(&mut || false)
+}
+
+/// The communicator of a group that has only host transfers between one rank and others.
+#[inline]
+fn sole_exchanger<'a>(calls: &[(&'a Communicator, Call, Memory)]) -> Option<&'a Communicator> {
+    let &(first, ..) = calls.first()?;
+    let fits = |(communicator, call, memory): &(&Communicator, Call, Memory)| {
+        Arc::ptr_eq(&communicator.state, &first.state)
+            && matches!(memory, Memory::Host)
+            && call.kind.is_transfer()
+            && call.rank != first.state.rank
+    };
+    calls.iter().all(fits).then_some(first)
 }
 
 /// Queues the GPU calls, and starts the host calls in this order.

@@ -93,6 +93,11 @@ fn raw_calls_are_checked_before_any_memory_is_touched() {
                 );
             }
         }
+        let send = Call { kind: Kind::Send, ..good };
+        let transfers = [send, Call { kind: Kind::Receive, output: ptr::null_mut(), ..good }];
+        // SAFETY: as above.
+        let outcome = unsafe { raw::run_group(&transfers.map(|call| (world, call, Memory::Host))) };
+        invalid(outcome, "the output is null");
         // SAFETY: it is refused.
         let on_gpu = unsafe { raw::run(world, &good, Memory::Device(Stream(ptr::null_mut()))) };
         refused(on_gpu, ErrorKind::InvalidUsage, "host memory only");

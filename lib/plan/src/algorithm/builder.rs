@@ -37,6 +37,7 @@ impl<'a> Builder<'a> {
             shares: 1,
             volume: 1,
             limits,
+            plain_bytes: None,
         };
         Self { request, rank, topology, stage: 0, span: Span::WHOLE, plan }
     }
@@ -108,7 +109,11 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn finish(self) -> Plan {
-        self.plan
+        let plan = self.plan;
+        let plain =
+            !plan.widens && plan.steps.iter().all(|step| step.is_plain(self.topology.ranks()));
+        let window = plan.widest_window(1, plan.limits.align_bytes, plan.hops as usize);
+        Plan { plain_bytes: plain.then_some(window), ..plan }
     }
 }
 

@@ -241,6 +241,45 @@ fn two_ranks_split_an_all_reduce_that_is_too_large_to_exchange() {
     );
 }
 
+/// Each call is like the one before in all but one argument, or in all but its buffers.
+#[test]
+fn a_small_call_is_never_taken_for_a_similar_one() {
+    let similar = |first: Case| {
+        let count = first.count.min(200);
+        let first = Case { count, data_type: DataType::Int32, operator: Operator::Sum, ..first };
+        let others = [
+            Case { seed: first.seed + 2, in_place: !first.in_place, margin: 3, ..first },
+            Case { root: (first.root + 1) % 3, ..first },
+            Case { count: count / 2, ..first },
+            Case { data_type: DataType::Float32, ..first },
+            Case { count: count * 4, data_type: DataType::Uint8, ..first },
+            Case { operator: Operator::Avg, ..first },
+            Case { operator: Operator::PreMulSum, ..first },
+        ];
+        others.into_iter().flat_map(move |other| [first, other])
+    };
+    for nodes in THREE_RANKS {
+        check_on_threads(nodes, &Vec::from_iter(cases(3, 60, 1024).into_iter().flat_map(similar)));
+    }
+}
+
+/// The others wait for so long that they leave the short cut, after as many steps as they could take.
+#[test]
+fn a_small_call_goes_on_where_it_was_when_a_late_rank_comes() {
+    for nodes in THREE_RANKS {
+        job(nodes, |rank| {
+            for (late, case) in (0..3).cycle().zip(cases(3, 60, 1024)) {
+                let trial = Trial::new(&case, rank.rank, rank.ranks);
+                if rank.rank == late {
+                    thread::sleep(Duration::from_millis(8));
+                }
+                rank.run(&trial.call).unwrap();
+                trial.check(&case, nodes);
+            }
+        });
+    }
+}
+
 #[test]
 fn one_thread_drives_all_ranks_with_many_calls_pending() {
     for nodes in THREE_RANKS {

@@ -21,9 +21,9 @@ use allfold_test_time::eventually;
 
 use super::{Executor, Ticket, wait};
 
-/// A job that takes longer has hung, and is failed.
 /// Small, so that calls of modest size reach the streaming stores.
 const CACHE_BYTES: usize = 2 << 20;
+/// A job that takes longer has hung, and is failed.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Placements give each rank's node: shared memory within one, TCP between them.

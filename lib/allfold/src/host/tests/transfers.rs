@@ -61,6 +61,60 @@ fn blocking_calls_echo_every_size() {
     }
 }
 
+/// There are more sends to each peer than a link holds, and each rank names its receives first.
+#[test]
+fn a_blocking_group_keeps_the_order_of_each_stream_and_never_waits_for_itself() {
+    for nodes in THREE_RANKS {
+        job(nodes, |rank| {
+            for (round, messages) in [1, 3, 40, 1].into_iter().enumerate() {
+                let contents = |from: u32, to: u32, index: usize| {
+                    pattern(SIZES[(round + index) % 9], (9 * index as u32 + 3 * from + to).into())
+                };
+                let peers = (0..3).filter(|&peer| peer != rank.rank);
+                let pairs = peers.flat_map(|peer| (0..messages).map(move |index| (peer, index)));
+                let exchanges = Vec::from_iter(pairs.map(|(peer, index)| {
+                    let expected = contents(peer, rank.rank, index);
+                    let sent = Buffer::new(&contents(rank.rank, peer, index), index % 2 == 1);
+                    (peer, Buffer::new(&vec![0; expected.len()], false), sent, expected)
+                }));
+                let calls =
+                    Vec::from_iter(exchanges.iter().flat_map(|(peer, received, sent, _)| {
+                        [
+                            on_bytes(Kind::Receive, received, *peer),
+                            on_bytes(Kind::Send, sent, *peer),
+                        ]
+                    }));
+                // SAFETY: the buffers outlive the calls.
+                unsafe { rank.executor.run_transfers(calls.iter()) }.unwrap();
+                exchanges.iter().for_each(|(_, _, sent, _)| sent.fill(0));
+                for (peer, received, _, expected) in &exchanges {
+                    assert!(received.bytes() == expected, "from {peer} on {nodes:?}");
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn a_blocking_transfer_takes_its_turn_after_one_that_was_only_started() {
+    for nodes in TWO_RANKS {
+        job(nodes, |rank| {
+            let contents = [pattern(700_001, 1), pattern(8, 2)];
+            let kind = [Kind::Send, Kind::Receive][rank.rank as usize];
+            let buffers = contents.each_ref().map(|bytes| match kind {
+                Kind::Send => Buffer::new(bytes, false),
+                _ => Buffer::new(&vec![0; bytes.len()], false),
+            });
+            let [first, second] = buffers.each_ref().map(|it| on_bytes(kind, it, 1 - rank.rank));
+            // SAFETY: the buffer outlives the call.
+            let ticket = unsafe { rank.executor.start(&first) }.unwrap();
+            rank.run(&second).unwrap();
+            assert!(rank.executor.test(ticket).unwrap());
+            assert!(buffers.iter().map(Buffer::bytes).eq(&contents));
+        });
+    }
+}
+
 #[test]
 fn a_send_that_is_stuck_holds_up_no_other_peer_and_no_collective() {
     for nodes in THREE_RANKS {
