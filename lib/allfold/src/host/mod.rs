@@ -105,7 +105,7 @@ impl Executor {
         self.finish(&[ticket])
     }
 
-    /// Runs sends and receives together to their end. While no others are pending, each gets its
+    /// Runs sends and receives together to their end. While nothing else is pending, each gets its
     /// first turn under one lock, and is queued only if that is not enough.
     ///
     /// # Safety
@@ -121,8 +121,10 @@ impl Executor {
                 return None;
             }
             let mut guard = self.transfers.lock();
+            // Otherwise the wait moves everything, and wakes the threads that sleep on any of it.
+            let alone = !self.transfers.is_busy() && !self.collectives.is_busy();
             // SAFETY: the caller's promise, which holds until the wait has ended.
-            match unsafe { guard.as_mut()?.begin(calls, &self.finished, &mut unfinished) } {
+            match unsafe { guard.as_mut()?.begin(calls, alone, &self.finished, &mut unfinished) } {
                 Ok(()) if unfinished.is_empty() => {}
                 Ok(()) => self.transfers.set_busy(),
                 Err(_) => *guard = None,

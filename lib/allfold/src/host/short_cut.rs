@@ -184,3 +184,26 @@ fn arrival(port: &mut Port, peer: u32, header: Header, bytes: usize) -> Outcome<
     };
     Ok(message.map(|(start, _)| start))
 }
+
+#[cfg(test)]
+mod tests {
+    use allfold_fold::Operator;
+    use allfold_plan::{Kind, Memory, Planner, Profile, Topology};
+
+    use super::*;
+
+    #[test]
+    fn it_serves_every_small_collective_again_unless_that_has_a_scalar() {
+        let mut planner = Planner::new(1, Topology::new([0; 3]), Profile::HOST);
+        let mut serves = |call: Call| {
+            let (mut short_cut, of) =
+                (ShortCut::default(), |n| Fingerprint::of(&call, n, Memory::Host));
+            short_cut.adapt(&call, of(3), planner.plan(&call)) && short_cut.serves(of(4))
+        };
+        for kind in Kind::ALL.into_iter().filter(|kind| !kind.is_transfer()) {
+            let call = Call { kind, count: 8, ..Call::BARRIER };
+            assert!(serves(call) && !serves(Call { count: MOST_BYTES + 1, ..call }), "{kind}");
+            assert_eq!(serves(Call { operator: Operator::PreMulSum, ..call }), !kind.reduces());
+        }
+    }
+}

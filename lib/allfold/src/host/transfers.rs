@@ -143,7 +143,8 @@ impl Transfers {
         self.enqueue(ticket, transfer)
     }
 
-    /// Starts the calls, and adds the tickets of those that are then `unfinished`.
+    /// Starts the calls, and adds the tickets of those that are then `unfinished`. They get a turn
+    /// here if they are `alone`, with nothing else pending on the communicator.
     ///
     /// # Safety
     /// As for [`push`](Self::push), for each call.
@@ -151,11 +152,10 @@ impl Transfers {
     pub(super) unsafe fn begin<'a>(
         &mut self,
         calls: impl Iterator<Item = &'a Call> + Clone,
+        alone: bool,
         finished: &Finished,
         unfinished: &mut Few<Ticket>,
     ) -> Outcome<()> {
-        // A thread that sleeps on a pending transfer must hear of every move, which `Lane` sees to.
-        let alone = self.is_idle();
         // The peers may be waiting for the sends, and their answers take a while.
         for kind in [Kind::Send, Kind::Receive] {
             for call in calls.clone().filter(|call| call.kind == kind) {

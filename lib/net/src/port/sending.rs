@@ -2,7 +2,7 @@
 //!
 //! A message goes to all of its peers or to none. On [`Lane::Transfer`] it has just one.
 
-use std::slice;
+use std::ptr;
 
 use super::{
     Header, Lane, MAX_MESSAGE, Outcome, Port,
@@ -94,7 +94,8 @@ impl Port {
     /// Whether a copy of `bytes` for `peers` would now go into memory that is in this core's cache.
     #[inline]
     pub fn has_tray(&self, peers: &[u32], bytes: usize) -> bool {
-        self.find_tray(peers, bytes).is_some()
+        let &[peer] = peers else { return false };
+        matches!(self.routes[peer as usize], Route::Mapped(link) if self.mapped.find_tray(link as usize, bytes).is_some())
     }
 
     /// Whether each of `peers` can take a message that needs no room in shared memory.
@@ -136,8 +137,9 @@ impl Port {
         if let Some(link) = berth.mapped {
             self.mapped.take(link, slot, bytes);
         }
-        // SAFETY: the caller's promise; posting writes neither to an arena nor to the staging buffer.
-        self.post(peers, header, unsafe { slice::from_raw_parts(start, bytes) }, slot)
+        // SAFETY: the caller's promise. Posting does not write to the staging buffer, and a block
+        // is its reader's to overwrite only if no other peer needs it.
+        unsafe { self.post_from(peers, header, ptr::slice_from_raw_parts(start, bytes), slot) }
     }
 
     #[inline]
@@ -169,15 +171,6 @@ impl Port {
         }
     }
 
-    /// Once sent, a tray is its receiver's to overwrite, so nobody else may need it: not even this
-    /// rank, for a queued link.
-    #[inline(always)]
-    fn find_tray(&self, peers: &[u32], bytes: usize) -> Option<(Slot, *mut u8)> {
-        let &[peer] = peers else { return None };
-        let Route::Mapped(link) = self.routes[peer as usize] else { return None };
-        self.mapped.find_tray(link as usize, bytes)
-    }
-
     #[inline(always)]
     fn find_block(
         &mut self,
@@ -185,14 +178,13 @@ impl Port {
         link: usize,
         bytes: usize,
     ) -> Outcome<Option<(Slot, *mut u8)>> {
-        if let Some(tray) = self.find_tray(peers, bytes) {
-            return Ok(Some(tray));
-        }
-        match self.mapped.find_block(link, peers.len() == 1, bytes) {
+        // A queued peer counts too, as this rank reads the payload for it after the others have it.
+        let alone = peers.len() == 1;
+        match self.mapped.find_block(link, alone, bytes) {
             Ok(block) => Ok(Some(block)),
             Err(peer) => {
                 let cleared = |port: &mut Self| {
-                    Ok(port.mapped.find_block(link, false, bytes).err() != Some(peer))
+                    Ok(port.mapped.find_block(link, alone, bytes).err() != Some(peer))
                 };
                 self.held_up_by(peer, cleared).map(|()| None)
             }
@@ -224,13 +216,30 @@ impl Port {
     /// `slot` says where mapped peers find `payload`. It is inline only if that fits a cell.
     #[inline(always)]
     fn post(&mut self, peers: &[u32], header: &Header, payload: &[u8], slot: Slot) -> Outcome<()> {
+        // SAFETY: the payload is borrowed.
+        unsafe { self.post_from(peers, header, payload, slot) }
+    }
+
+    /// # Safety
+    /// `payload` is readable until the last of `peers` has been given it.
+    #[inline(always)]
+    unsafe fn post_from(
+        &mut self,
+        peers: &[u32],
+        header: &Header,
+        payload: *const [u8],
+        slot: Slot,
+    ) -> Outcome<()> {
         for &peer in peers {
             match self.routes[peer as usize] {
                 // SAFETY: an inline slot points to `payload`, which then fits a cell.
                 Route::Mapped(link) => unsafe {
                     self.mapped.publish(&self.mesh, link as usize, header, payload.len(), slot);
                 },
-                _ => self.on_queued(peer, |links| links.send(peer, header, payload))?,
+                // SAFETY: the caller's promise.
+                _ => {
+                    self.on_queued(peer, |links| links.send(peer, header, unsafe { &*payload }))?
+                }
             }
         }
         Ok(())

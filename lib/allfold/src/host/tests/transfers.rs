@@ -116,6 +116,21 @@ fn a_blocking_transfer_takes_its_turn_after_one_that_was_only_started() {
 }
 
 #[test]
+fn a_send_that_ends_at_once_still_moves_what_else_is_pending() {
+    let ranks = join(&[0, 0, 0]);
+    let bytes = [7, 0].map(|byte| Buffer::new(&[byte], false));
+    for kinds in [[Kind::Broadcast; 2], [Kind::Send, Kind::Receive]] {
+        bytes[1].fill(0);
+        let peer_or_root = u32::from(kinds[0] == Kind::Send);
+        // SAFETY: the buffer outlives the call.
+        unsafe { ranks[0].executor.start(&on_bytes(kinds[0], &bytes[0], peer_or_root)) }.unwrap();
+        ranks[0].run(&on_bytes(Kind::Send, &bytes[0], 2)).unwrap();
+        ranks[1].start(&on_bytes(kinds[1], &bytes[1], 0));
+        assert_eq!(bytes[1].bytes(), [7], "{kinds:?}");
+    }
+}
+
+#[test]
 fn a_send_that_is_stuck_holds_up_no_other_peer_and_no_collective() {
     for nodes in THREE_RANKS {
         job(nodes, |rank| {

@@ -140,15 +140,14 @@ impl Mapped {
         self.links[link].channel.has_room()
     }
 
-    /// Finds a tray for a message that only `link` reads. It is not taken until [`take`](Self::take).
     #[inline]
     pub(super) fn find_tray(&self, link: usize, bytes: usize) -> Option<(Slot, *mut u8)> {
         let (number, start) = self.links[link].trays.next(bytes)?;
         Some((Slot(Place::Tray(number)), start))
     }
 
-    /// Finds a block in the pool that `link` uses. It is not taken until [`take`](Self::take).
-    /// `alone` says that nobody but the link's peer will read it.
+    /// Finds a tray of `link`, or a block in the pool that it uses. It is not taken until
+    /// [`take`](Self::take). The link's peer may overwrite it if that is to read it `alone`.
     #[inline]
     pub(super) fn find_block(
         &mut self,
@@ -156,6 +155,9 @@ impl Mapped {
         alone: bool,
         bytes: usize,
     ) -> Room<(Slot, *mut u8)> {
+        if alone && let Some(tray) = self.find_tray(link, bytes) {
+            return Ok(tray);
+        }
         let (pool, mut holdout) = (self.links[link].pool, self.links[link].peer);
         let last = self.pools[pool].len() - 1;
         for (index, arena) in self.pools[pool].iter_mut().enumerate() {
