@@ -38,7 +38,7 @@ pub use memory::SharedMemory;
 pub use mesh::{Mesh, PeerInfo, WeakMesh};
 pub use port::{
     Envelope, Header, Lane, MAX_MESSAGE, Message, Outcome, Port, Reservation, Waiter, Waker,
-    allocate, fail, free,
+    allocate, fail, free, prefetch_pages,
 };
 pub use rdma::RdmaSurvey;
 pub use rendezvous::UniqueId;

@@ -2,7 +2,7 @@
 
 use std::{ops::RangeInclusive, ptr::slice_from_raw_parts};
 
-use allfold_net::{Cause, Envelope, Failure, Header, Mesh, Outcome, Port};
+use allfold_net::{Cause, Envelope, Failure, Header, Mesh, Outcome, Port, prefetch_pages};
 use allfold_plan::{Fingerprint, Kind};
 
 /// The message that an operation needs next.
@@ -42,6 +42,8 @@ impl Expected {
             // SAFETY: the length was checked, and a peer's memory is not the caller's buffer.
             let released = unsafe {
                 if streaming {
+                    prefetch_pages(start, bytes);
+                    prefetch_pages(destination, bytes);
                     allfold_fold::copy(start, destination, bytes, true);
                     port.release(self.peer)
                 } else {

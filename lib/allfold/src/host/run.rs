@@ -7,7 +7,7 @@
 use std::slice;
 
 use allfold_fold::{Reduction, Source, copy};
-use allfold_net::{Cause, Header, Outcome, Port};
+use allfold_net::{Cause, Header, Outcome, Port, prefetch_pages};
 use allfold_plan::{Action, Call, Extent, Fingerprint, Place, Plan, Scalar, Schedule, Step};
 
 use super::{Progress, inbound::Expected, outbound::Outbound};
@@ -36,6 +36,8 @@ pub(super) struct Run {
     schedule: Schedule,
     /// Whether peers may read the input where it is.
     lends_input: bool,
+    /// Whether the buffers are too long to be in the cache.
+    cold: bool,
     /// Whether output that this run does not read again goes around the cache.
     streams: bool,
     iteration: usize,
@@ -66,6 +68,7 @@ impl Run {
             reduction: unsafe { reduction_of(call, ranks) },
             schedule: plan.schedule(call),
             lends_input: plan.lends_in_place || !in_place,
+            cold: read.max(written) >= cache_bytes,
             // In place, reading the input has already brought the lines in.
             streams: written >= cache_bytes && !(in_place && read >= written),
             iteration: 0,
@@ -166,6 +169,11 @@ impl Run {
                 Place::Peer(peer, _) => peers.push(peer),
                 local => locals.push(self.address(local, extent, scratch, port)?),
             }
+        }
+
+        if self.cold {
+            sources.iter().for_each(|it| prefetch_pages(it.data, bytes_of(it.form)));
+            locals.iter().for_each(|&local| prefetch_pages(local, bytes));
         }
 
         // SAFETY: every source and local destination covers the extent, in its own form.

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use allfold_net::{Header, Outcome, Port};
+use allfold_net::{Header, Outcome, Port, prefetch_pages};
 use allfold_plan::{Call, Fingerprint, Kind, Memory};
 
 use super::{
@@ -37,8 +37,8 @@ pub(super) const fn streams(ranks: u32) -> usize {
 struct Transfer {
     call: Call,
     fingerprint: Fingerprint,
-    /// Whether a receive's output goes around the cache.
-    streaming: bool,
+    /// Whether the buffer is too long to be in the cache, so that a receive writes around it.
+    cold: bool,
     parts: u32,
     moved_bytes: usize,
     stall: Stall,
@@ -92,11 +92,12 @@ impl Transfer {
             false => return Ok(None),
         };
         let bytes = self.left().min(most);
+        let start = self.call.input.wrapping_add(self.moved_bytes);
+        if self.cold {
+            prefetch_pages(start, bytes);
+        }
         // SAFETY: the part lies in the input, which is left alone until the link is flushed.
-        let sent = unsafe {
-            let part = payload(self.call.input.wrapping_add(self.moved_bytes), bytes);
-            outbound.send(port, &[peer], header, part, true)
-        }?;
+        let sent = unsafe { outbound.send(port, &[peer], header, payload(start, bytes), true) }?;
         Ok(sent.then_some(bytes))
     }
 
@@ -106,7 +107,7 @@ impl Transfer {
             Expected { peer: self.call.rank, header, bytes: self.left().min(1)..=self.left() };
         // SAFETY: the output has room for what is left, and the place changes only between parts.
         unsafe {
-            expected.receive(port, self.call.output.wrapping_add(self.moved_bytes), self.streaming)
+            expected.receive(port, self.call.output.wrapping_add(self.moved_bytes), self.cold)
         }
     }
 }
@@ -186,7 +187,7 @@ impl Transfers {
         let transfer = Transfer {
             call: *call,
             fingerprint: Fingerprint::of(call, ticket.number as u32, Memory::Host),
-            streaming: call.block_bytes() >= self.cache_bytes,
+            cold: call.block_bytes() >= self.cache_bytes,
             parts: 0,
             moved_bytes: 0,
             stall: Stall::default(),
@@ -231,7 +232,7 @@ impl Transfers {
             match source.addr().abs_diff(destination.addr()) {
                 _ if bytes == 0 => {}
                 distance if distance < bytes => source.copy_to(destination, bytes),
-                _ => allfold_fold::copy(source, destination, bytes, receive.streaming),
+                _ => allfold_fold::copy(source, destination, bytes, receive.cold),
             }
         }
         pair.into_iter().for_each(|stream| self.finish(stream, finished));

@@ -27,7 +27,7 @@ use route::{Route, Routes};
 pub use sending::Reservation;
 use shm::Mapped;
 pub(crate) use shm::inheritance::privatise_allocations;
-pub use shm::{allocate, free};
+pub use shm::{allocate, free, prefetch_pages};
 pub use verdict::fail;
 pub use waiter::Waiter;
 

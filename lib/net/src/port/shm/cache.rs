@@ -4,6 +4,7 @@
 //! takes as long as the message's own trip, unless that is done during the wait for an answer.
 
 pub(super) const CACHE_LINE: usize = 64;
+pub(super) const PAGE: usize = 4096;
 
 #[inline(always)]
 pub(super) fn prefetch_for_writing(start: *const u8, bytes: usize) {
@@ -33,6 +34,15 @@ pub(super) fn prefetch_for_reading(_line: *const u8) {
     unsafe {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }
+}
+
+/// Hints that these bytes, which have not been used for long, are about to be.
+///
+/// A processor's own prefetching stops at the end of a page, where it then waits for the page tables:
+/// long, in a virtual machine. Asking for a line of each page makes those waits overlap.
+#[inline]
+pub fn prefetch_pages(start: *const u8, bytes: usize) {
+    (0..bytes).step_by(PAGE).for_each(|offset| prefetch_for_reading(start.wrapping_add(offset)));
 }
 
 /// Sends lines that were just written to the cache that all cores share, where a reader finds them

@@ -3,10 +3,14 @@
 //!
 //! Every rank of a node has the same layout. A page costs memory only once it is touched.
 
-use super::{arena::Arena, bell::Bell, cache::CACHE_LINE, ring::Ring, trays::Rack};
+use super::{
+    arena::Arena,
+    bell::Bell,
+    cache::{CACHE_LINE, PAGE},
+    ring::Ring,
+    trays::Rack,
+};
 use crate::port::{Lane, MAX_MESSAGE};
-
-const PAGE: usize = 4096;
 
 /// A pool is a few arenas, smallest first. Small payloads keep to the small ones while those have
 /// room, and so to few pages. The last one holds all that the lane promises.

@@ -22,6 +22,7 @@ use std::sync::Arc;
 pub use allocator::{allocate, free};
 use arena::Arena;
 use bell::Fenced;
+pub use cache::prefetch_pages;
 use layout::Layout;
 use link::{Claim, Link, OutOfBounds, Place};
 use loans::{Borrowed, Lender};
