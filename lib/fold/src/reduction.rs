@@ -77,7 +77,7 @@ impl Reduction {
     ///
     /// # Panics
     /// If there is no source or no destination.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fold(
         &self,
         sources: &[Source],

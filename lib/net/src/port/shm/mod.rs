@@ -136,7 +136,7 @@ impl Mapped {
         &self.alarm
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_cell(&mut self, link: usize) -> bool {
         self.links[link].channel.has_room()
     }

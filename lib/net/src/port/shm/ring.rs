@@ -92,7 +92,7 @@ impl<'a> Channel<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_room(&mut self) -> bool {
         if self.outstanding() == CELLS {
             self.refresh();
@@ -104,7 +104,7 @@ impl<'a> Channel<'a> {
     ///
     /// # Panics
     /// Unless [`has_room`](Self::has_room) has said yes since the last call.
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(&mut self, fill: impl FnOnce(&mut Body)) {
         assert!(self.outstanding() < CELLS, "a message was sent into a full ring");
         let cell = &self.outgoing.cells[(self.sent % CELLS) as usize];
@@ -136,7 +136,7 @@ impl<'a> Channel<'a> {
     }
 
     /// Reads the oldest unconsumed cell, which stays as it is until [`consume`](Self::consume).
-    #[inline]
+    #[inline(always)]
     pub(super) fn front<R>(&mut self, read: impl FnOnce(*const Body) -> R) -> Option<R> {
         let cell = &self.incoming.cells[(self.received % CELLS) as usize];
         if cell.sequence.load(Ordering::Acquire) != self.received.wrapping_add(1) {

@@ -135,32 +135,35 @@ impl Link {
         let cell = self.channel.next_cell();
         let claim = &mut self.claims[(self.channel.sent() % CELLS) as usize];
         *claim = None;
-        self.channel.publish(|body| {
-            let code = match place {
-                Place::Inline(payload) => {
-                    // SAFETY: the caller's promise.
-                    unsafe {
-                        payload.copy_to_nonoverlapping(body.words.as_mut_ptr().cast(), bytes)
-                    };
-                    INLINE
-                }
-                Place::Arena { claim: block, offset, marked } => {
-                    *claim = Some(block);
-                    (body.words[0], body.words[1]) = (offset as u64, marked.into());
-                    ARENA
-                }
-                Place::Loan { id, offset } => {
-                    (body.words[0], body.words[1]) = (offset as u64, id);
-                    LOAN
-                }
-                Place::Tray(number) => {
-                    body.words[0] = number as u64;
-                    TRAY
-                }
-            };
-            (body.fingerprint, body.tag) = (header.fingerprint, header.tag);
-            body.length_and_place = bytes as u32 | code << PLACE_SHIFT;
-        });
+        self.channel.publish(
+            #[inline(always)]
+            |body| {
+                let code = match place {
+                    Place::Inline(payload) => {
+                        // SAFETY: the caller's promise.
+                        unsafe {
+                            payload.copy_to_nonoverlapping(body.words.as_mut_ptr().cast(), bytes)
+                        };
+                        INLINE
+                    }
+                    Place::Arena { claim: block, offset, marked } => {
+                        *claim = Some(block);
+                        (body.words[0], body.words[1]) = (offset as u64, marked.into());
+                        ARENA
+                    }
+                    Place::Loan { id, offset } => {
+                        (body.words[0], body.words[1]) = (offset as u64, id);
+                        LOAN
+                    }
+                    Place::Tray(number) => {
+                        body.words[0] = number as u64;
+                        TRAY
+                    }
+                };
+                (body.fingerprint, body.tag) = (header.fingerprint, header.tag);
+                body.length_and_place = bytes as u32 | code << PLACE_SHIFT;
+            },
+        );
         let mut touched = CELL_HEADER_BYTES;
         match place {
             Place::Inline(_) => touched += bytes,
