@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use crate::{
     F8E4M3, F8E5M2,
-    copy::stream_lines,
+    copy::copy_lines,
     format::Format,
     kernel::{Fold, Job, Kernel, MAX, MIN, PROD, SUM},
     vector,
@@ -21,7 +21,8 @@ pub(crate) struct Kernels {
     is_available: fn() -> bool,
     /// By the codes of the type and of one of the first four operators.
     pub(crate) folds: [[Kernel; 4]; 12],
-    pub(crate) stream_lines: unsafe fn(*const u8, *mut u8, usize),
+    /// With ordinary stores, and with streaming ones.
+    pub(crate) copy_lines: [unsafe fn(*const u8, *mut u8, usize); 2],
 }
 
 macro_rules! kernels {
@@ -37,9 +38,9 @@ macro_rules! kernels {
             unsafe { Fold::<$register, T, OP, 1>::pass::<true>(job, start, end) }
         }
         $(#[target_feature(enable = $feature)])*
-        unsafe fn lines(source: *const u8, destination: *mut u8, bytes: usize) {
+        unsafe fn lines<const STREAMING: bool>(source: *const u8, destination: *mut u8, bytes: usize) {
             // SAFETY: the same contract.
-            unsafe { stream_lines::<$register>(source, destination, bytes) }
+            unsafe { copy_lines::<$register, STREAMING>(source, destination, bytes) }
         }
         const fn of<T: Format>() -> [Kernel; 4] {
             let tile = Fold::<$register, T, SUM, $per_tile>::TILE;
@@ -57,7 +58,7 @@ macro_rules! kernels {
                 of::<i8>(), of::<u8>(), of::<i32>(), of::<u32>(), of::<i64>(), of::<u64>(),
                 of::<f16>(), of::<f32>(), of::<f64>(), of::<bf16>(), of::<F8E4M3>(), of::<F8E5M2>(),
             ],
-            stream_lines: lines,
+            copy_lines: [lines::<false>, lines::<true>],
         }
     }};
 }

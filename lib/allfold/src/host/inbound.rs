@@ -1,6 +1,6 @@
 //! Taking a message from a peer. No payload is touched before its header and length are checked.
 
-use std::{ops::RangeInclusive, ptr::slice_from_raw_parts};
+use std::ops::RangeInclusive;
 
 use allfold_net::{Cause, Envelope, Failure, Header, Mesh, Outcome, Port, prefetch_pages};
 use allfold_plan::{Fingerprint, Kind};
@@ -39,22 +39,14 @@ impl Expected {
     ) -> Outcome<Option<usize>> {
         if port.is_mapped(self.peer) {
             let Some((start, bytes)) = self.peek(port)? else { return Ok(None) };
-            // SAFETY: the length was checked, and a peer's memory is not the caller's buffer.
-            let released = unsafe {
-                if streaming {
-                    prefetch_pages(start, bytes);
-                    prefetch_pages(destination, bytes);
-                    allfold_fold::copy(start, destination, bytes, true);
-                    port.release(self.peer)
-                } else {
-                    port.copy_and_release(
-                        self.peer,
-                        slice_from_raw_parts(start, bytes),
-                        destination,
-                    )
-                }
-            };
-            return released.map(|()| Some(bytes));
+            if streaming {
+                prefetch_pages(start, bytes);
+                prefetch_pages(destination, bytes);
+            }
+            // SAFETY: the length was checked.
+            let delivered =
+                unsafe { deliver(port, self.peer, start, destination, bytes, streaming) };
+            return delivered.map(|()| Some(bytes));
         }
         if let Some(envelope) = port.envelope(self.peer)? {
             self.check(port.mesh(), envelope)?;
@@ -99,6 +91,28 @@ impl Expected {
         );
         allfold_net::fail(mesh, Cause::Disagreement, self.peer, message)
     }
+}
+
+/// Copies the payload of the message from `peer`, and releases it.
+///
+/// # Safety
+/// The payload is the `bytes` at `start`, and `destination` is writable for them.
+#[inline(always)]
+pub(super) unsafe fn deliver(
+    port: &mut Port,
+    peer: u32,
+    start: *const u8,
+    destination: *mut u8,
+    bytes: usize,
+    streaming: bool,
+) -> Outcome<()> {
+    // SAFETY: the caller's promise, and a peer's memory is not the caller's buffer.
+    unsafe {
+        if streaming || !port.copy_in_passing(peer, destination) {
+            allfold_fold::copy(start, destination, bytes, streaming);
+        }
+    }
+    port.release(peer)
 }
 
 /// Fails the job because `peer` sent `theirs` where this rank is in `ours`.

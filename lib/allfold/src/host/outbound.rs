@@ -9,6 +9,8 @@ use std::time::Instant;
 use allfold_fold::copy;
 use allfold_net::{Header, Outcome, Port};
 
+/// Up to this the port's own copy is best, which also hurries the lines along.
+const SMALL_PAYLOAD: usize = 2 << 10;
 /// Below this, the trip to memory and back takes longer than taking the lines.
 const STREAM_PAYLOAD_FROM: usize = 4 << 10;
 /// What a reader loses by finding a byte in memory and not in a shared cache, in nanoseconds.
@@ -50,7 +52,7 @@ impl Outbound {
         payload: &[u8],
         lendable: bool,
     ) -> Outcome<bool> {
-        if payload.len() < STREAM_PAYLOAD_FROM || !peers.iter().any(|&peer| port.is_mapped(peer)) {
+        if payload.len() <= SMALL_PAYLOAD || !peers.iter().any(|&peer| port.is_mapped(peer)) {
             return port.send(peers, header, payload);
         }
         if lendable && !port.would_copy(peers, payload.as_ptr(), payload.len()) {
@@ -73,7 +75,8 @@ impl Outbound {
     ) -> Outcome<bool> {
         let Some(reservation) = port.reserve(peers, payload.len())? else { return Ok(false) };
         // A copy for sockets alone is read again by this core, and says nothing of the others.
-        let shared = !reservation.suits_cache()
+        let shared = payload.len() >= STREAM_PAYLOAD_FROM
+            && !reservation.suits_cache()
             && (lender.is_none() || peers.iter().any(|&peer| port.is_mapped(peer)));
         // SAFETY: the reservation is as long as the payload, and is filled before it is committed.
         unsafe {

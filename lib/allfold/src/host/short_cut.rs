@@ -11,7 +11,11 @@ use allfold_fold::{Form, Output, Reduction, Source, copy};
 use allfold_net::{Header, Outcome, Port};
 use allfold_plan::{Action, Call, Fingerprint, Place, Plan, Step};
 
-use super::{inbound::Expected, run::payload, waiting::soon};
+use super::{
+    inbound::{Expected, deliver},
+    run::payload,
+    waiting::soon,
+};
 
 /// Too little to be worth lending or streaming.
 const MOST_BYTES: usize = 2 << 10;
@@ -125,11 +129,7 @@ impl ShortCut {
                         let Some(block) = arrival(port, peer, header, bytes)? else {
                             return stopped;
                         };
-                        port.copy_and_release(
-                            peer,
-                            ptr::slice_from_raw_parts(block, bytes),
-                            output(to),
-                        )?;
+                        deliver(port, peer, block, output(to), bytes, false)?;
                     }
                     Move::Fold { ref reduction, from, to } => {
                         self.sources[port.mesh().rank() as usize].data = input(from);

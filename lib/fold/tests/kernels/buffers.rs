@@ -121,7 +121,7 @@ fn nothing_is_read_past_the_end() {
 
 #[test]
 fn copies() {
-    for len in [0, 1, 63, 64, 127, 128, 129, 191, 192, 1000] {
+    for len in [0, 1, 63, 64, 127, 128, 129, 191, 192, 1000, 2048, 2049, 2112, 5003] {
         let bytes = reference::sample(DataType::Uint8, len, 1);
         for (offset, streaming) in (0..64).flat_map(|offset| [(offset, false), (offset, true)]) {
             let mut to = Placed::new(&vec![0; len], offset);

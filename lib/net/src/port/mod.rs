@@ -173,25 +173,16 @@ impl Port {
         }
     }
 
-    /// Copies the payload that [`peek`](Self::peek) gave, and [releases](Self::release) its message.
+    /// Copies the payload that [`peek`](Self::peek) gave, if releasing it would pass over it anyway,
+    /// and says whether it did. After that the message may only be [released](Self::release).
     ///
     /// # Safety
-    /// `payload` is that payload. `destination` is writable for it, and is not the port's memory.
+    /// `destination` is writable for the payload, and is not the port's memory.
     #[inline(always)]
-    pub unsafe fn copy_and_release(
-        &mut self,
-        peer: u32,
-        payload: *const [u8],
-        destination: *mut u8,
-    ) -> Outcome<()> {
+    pub unsafe fn copy_in_passing(&mut self, peer: u32, destination: *mut u8) -> bool {
+        let Route::Mapped(link) = self.routes[peer as usize] else { return false };
         // SAFETY: the caller's promise.
-        unsafe {
-            match self.routes[peer as usize] {
-                Route::Mapped(link) => self.mapped.copy_out(link as usize, payload, destination),
-                _ => destination.copy_from_nonoverlapping(payload.cast(), payload.len()),
-            }
-        }
-        self.release(peer)
+        unsafe { self.mapped.copy_and_mark(link as usize, destination) }
     }
 
     /// Like [`peek`](Self::peek), but may answer before the payload is here.

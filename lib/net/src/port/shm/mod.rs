@@ -288,11 +288,11 @@ impl Mapped {
     }
 
     /// # Safety
-    /// As for [`Link::copy_out`].
+    /// As for [`Link::copy_and_mark`].
     #[inline(always)]
-    pub(super) unsafe fn copy_out(&mut self, link: usize, payload: *const [u8], to: *mut u8) {
+    pub(super) unsafe fn copy_and_mark(&mut self, link: usize, destination: *mut u8) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { self.links[link].copy_out(payload, to) }
+        unsafe { self.links[link].copy_and_mark(destination) }
     }
 
     /// Whether the message is a loan that its sender took back, so that what was read is void.

@@ -249,21 +249,17 @@ impl Link {
         matches!(self.reading, Reading::Loan)
     }
 
-    /// Copies the payload that [`peek`](Self::peek) gave, which is not to be read again.
+    /// If the payload that [`peek`](Self::peek) gave is to be marked, copies it meanwhile, and says so.
     ///
     /// # Safety
     /// The destination is writable for it, and is no shared memory of the link.
     #[inline(always)]
-    pub(super) unsafe fn copy_out(&mut self, payload: *const [u8], destination: *mut u8) {
+    pub(super) unsafe fn copy_and_mark(&mut self, destination: *mut u8) -> bool {
+        let Reading::Block { offset, bytes } = self.reading else { return false };
+        self.reading = Reading::Nothing;
         // SAFETY: the caller's promise, and as in `consume`.
-        unsafe {
-            if let Reading::Block { offset, bytes } = self.reading {
-                self.reading = Reading::Nothing;
-                cache::copy_and_mark(self.segment.as_ptr().add(offset), destination, bytes);
-            } else {
-                destination.copy_from_nonoverlapping(payload.cast(), payload.len());
-            }
-        }
+        unsafe { cache::copy_and_mark(self.segment.as_ptr().add(offset), destination, bytes) };
+        true
     }
 
     /// Ends the reading of the message that [`peek`](Self::peek) gave.

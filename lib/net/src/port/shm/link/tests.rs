@@ -118,9 +118,10 @@ fn a_block_is_marked_if_its_sender_asks_and_only_once_it_has_been_read() {
                 block.write_bytes(7, bytes + 64);
                 sender.publish(&Header::default(), bytes, Place::Arena { claim, offset, marked });
                 let payload = receiver.peek(&Borrowed::default()).ok().unwrap().unwrap().payload;
-                match (copies, ptr::from_ref(payload)) {
-                    (true, payload) => receiver.copy_out(payload, received.as_mut_ptr()),
-                    (false, _) => received[..bytes].copy_from_slice(payload),
+                let payload = ptr::from_ref(payload);
+                if !(copies && receiver.copy_and_mark(received.as_mut_ptr())) {
+                    assert!(!(copies && marked));
+                    received[..bytes].copy_from_slice(&*payload);
                 }
                 receiver.consume();
                 slice::from_raw_parts(block, bytes + 64)
