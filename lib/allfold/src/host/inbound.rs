@@ -60,15 +60,10 @@ impl Expected {
 
     #[inline(always)]
     fn check(&self, mesh: &Mesh, envelope: Envelope) -> Outcome<()> {
-        let (ours, theirs) = (self.header, envelope.header);
-        if (ours.fingerprint[0] ^ theirs.fingerprint[0])
-            | (ours.fingerprint[1] ^ theirs.fingerprint[1])
-            | u64::from(ours.tag ^ theirs.tag)
-            == 0
-            && self.bytes.contains(&envelope.bytes)
-        {
+        if envelope.header == self.header && self.bytes.contains(&envelope.bytes) {
             return Ok(());
         }
+        // A copy, so that the original can stay in registers.
         Err(Self { bytes: self.bytes.clone(), ..*self }.refuse(mesh, envelope))
     }
 

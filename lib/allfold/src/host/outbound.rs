@@ -7,7 +7,7 @@
 use std::time::Instant;
 
 use allfold_fold::copy;
-use allfold_net::{Header, Outcome, Port};
+use allfold_net::{Header, Outcome, Port, Reservation};
 
 /// Up to this the port's own copy is best, which also hurries the lines along.
 const SMALL_PAYLOAD: usize = 2 << 10;
@@ -33,10 +33,10 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
-    /// Whether a payload of this size should go around the cache.
+    /// Whether a payload of this size should go around the cache into `reservation`.
     #[inline]
-    pub(super) fn streams(&self, bytes: usize) -> bool {
-        self.streams && bytes >= STREAM_PAYLOAD_FROM
+    pub(super) fn streams(&self, reservation: &Reservation, bytes: usize) -> bool {
+        self.streams && may_stream(reservation, bytes)
     }
 
     /// [`Port::lend`] if `lendable`, else [`Port::send`], with the better stores for any copy.
@@ -75,15 +75,14 @@ impl Outbound {
     ) -> Outcome<bool> {
         let Some(reservation) = port.reserve(peers, payload.len())? else { return Ok(false) };
         // A copy for sockets alone is read again by this core, and says nothing of the others.
-        let shared = payload.len() >= STREAM_PAYLOAD_FROM
-            && !reservation.suits_cache()
-            && (lender.is_none() || peers.iter().any(|&peer| port.is_mapped(peer)));
+        let shared = lender.is_none() || peers.iter().any(|&peer| port.is_mapped(peer));
+        let may_stream = shared && may_stream(&reservation, payload.len());
         // SAFETY: the reservation is as long as the payload, and is filled before it is committed.
         unsafe {
             let fill =
                 |streaming| copy(payload.as_ptr(), reservation.as_ptr(), payload.len(), streaming);
-            match shared.then(|| self.next_trial()).flatten() {
-                None => fill(shared && self.streams),
+            match may_stream.then(|| self.next_trial()).flatten() {
+                None => fill(may_stream && self.streams),
                 Some(streaming) => {
                     let start = Instant::now();
                     fill(streaming);
@@ -120,6 +119,11 @@ impl Outbound {
             (self.streams, self.dissent) = (streaming_won, 0);
         }
     }
+}
+
+#[inline]
+fn may_stream(reservation: &Reservation, bytes: usize) -> bool {
+    bytes >= STREAM_PAYLOAD_FROM && !reservation.suits_cache()
 }
 
 #[cfg(test)]

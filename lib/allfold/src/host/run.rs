@@ -263,7 +263,7 @@ impl Run {
         }
         let Some(reservation) = port.reserve(peers, bytes)? else { return Ok(false) };
         // Only a fold's first destination can stream.
-        let streams_payload = outbound.streams(bytes) && !reservation.suits_cache();
+        let streams_payload = outbound.streams(&reservation, bytes);
         locals.insert(if streams_payload { 0 } else { locals.len() }, reservation.as_ptr());
         fold(locals, streams_payload || self.streams && into_output);
         confirm(port)?;

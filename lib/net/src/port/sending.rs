@@ -52,6 +52,7 @@ impl Port {
     /// If the payload is over [`MAX_MESSAGE`], or this rank is among the peers.
     #[inline(always)]
     pub fn send(&mut self, peers: &[u32], header: &Header, payload: &[u8]) -> Outcome<bool> {
+        // The commonest small message is spared the loops below.
         if let (&[peer], true) = (peers, fits_cell(payload.len()))
             && let Route::Mapped(link) = self.routes[peer as usize]
             && self.mapped.has_cell(link as usize)
@@ -95,7 +96,8 @@ impl Port {
     #[inline]
     pub fn has_tray(&self, peers: &[u32], bytes: usize) -> bool {
         let &[peer] = peers else { return false };
-        matches!(self.routes[peer as usize], Route::Mapped(link) if self.mapped.find_tray(link as usize, bytes).is_some())
+        let Route::Mapped(link) = self.routes[peer as usize] else { return false };
+        self.mapped.find_tray(link as usize, bytes).is_some()
     }
 
     /// Whether each of `peers` can take a message that needs no room in shared memory.

@@ -61,8 +61,9 @@ pub(super) fn demote(start: *const u8, bytes: usize) {
 /// Whether this processor is slow to write to a line that it wrote before and another core has read
 /// since. AMD's take four to seven times as long as for a line that the other core has written to.
 pub(super) fn marking_pays() -> bool {
+    // Only AMD's cores have this extension.
     #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
+    return is_x86_feature_detected!("sse4a");
     #[cfg(not(target_arch = "x86_64"))]
     false
 }
