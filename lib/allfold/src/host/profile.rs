@@ -13,9 +13,8 @@ pub(super) fn profile(topology: &Topology, crowded: bool) -> Profile {
     let mut profile = Profile::HOST;
     if topology.nodes().len() > 1 {
         if topology.ranks() == 2 {
-            // One link's backlog is affordable at twice the size, which saves system calls. A split
-            // keeps its messages of half a round, since it folds them from the cache.
-            (profile.limits.message_bytes, profile.limits.round_bytes) = (512 << 10, 512 << 10);
+            // One link's backlog is affordable at twice the size, which saves system calls.
+            profile.limits.message_bytes = 512 << 10;
         }
         return profile;
     }
