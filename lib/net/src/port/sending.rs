@@ -238,9 +238,10 @@ impl Port {
                 Route::Mapped(link) => unsafe {
                     self.mapped.publish(&self.mesh, link as usize, header, payload.len(), slot);
                 },
-                // SAFETY: the caller's promise.
                 _ => {
-                    self.on_queued(peer, |links| links.send(peer, header, unsafe { &*payload }))?
+                    // SAFETY: the caller's promise.
+                    let payload = unsafe { &*payload };
+                    self.on_queued(peer, |links| links.send(peer, header, payload))?;
                 }
             }
         }
