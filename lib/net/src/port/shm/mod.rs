@@ -1,9 +1,9 @@
 //! Links through shared memory, to the other ranks of the node.
 //!
 //! A message is a cell in the sender's [ring](ring) to the receiver. Its payload is in the cell, on
-//! one of the link's [trays], in one of the sender's [arenas](arena), where one copy serves any number
-//! of receivers, or in memory from the [allocator], where it is not copied at all. Receivers map all of these themselves, so a
-//! sender may exit before they read what it copied.
+//! one of the link's [trays], in one of the sender's [arenas](arena), where one copy serves any
+//! number of receivers, or in memory from the [allocator], where it is not copied at all. Receivers
+//! map all of these themselves, so a sender may exit before they read what it copied.
 
 mod allocator;
 mod arena;

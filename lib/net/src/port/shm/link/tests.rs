@@ -20,10 +20,10 @@ fn linked(ranks: usize, body: impl FnOnce([Link; 2], &[SharedMemory; 2], Layout)
 
 #[test]
 fn a_cell_of_junk_never_points_outside_shared_memory() {
-    linked(2, |[mut sender, mut receiver], segments, _| {
+    linked(2, |[mut sender, mut receiver], _, _| {
         let (borrowed, lent) = (Borrowed::default(), SharedMemory::new(1 << 16).unwrap());
-        let ranges = [&receiver.segment, &segments[1], &lent]
-            .map(|memory| (memory.as_ptr().addr(), memory.len()));
+        let ranges =
+            [&receiver.segment, &lent].map(|memory| (memory.as_ptr().addr(), memory.len()));
         borrowed.insert(0, 1, lent);
         let (mut random, mut accepted, mut refused) = (Seeded::new(2), 0, 0);
         for _ in 0..50_000 {
