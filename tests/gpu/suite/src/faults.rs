@@ -172,11 +172,13 @@ pub(crate) fn unfolded_share(rank: &mut Rank) -> Result<()> {
 }
 
 /// Rank 0 starts a call on registered buffers and aborts before the others call. They must fail,
-/// not hang or succeed.
+/// not hang or succeed. They register nothing, so that they wait for no loan of their own.
 fn desert(rank: &mut Rank, case: Case) -> Result<()> {
     let world = rank.world.duplicate()?;
-    // SAFETY: the arena outlives the communicator.
-    unsafe { raw::register(&world, rank.arena.base as *mut u8, ARENA_BYTES) }?;
+    if world.rank() == 0 {
+        // SAFETY: the arena outlives the communicator.
+        unsafe { raw::register(&world, rank.arena.base as *mut u8, ARENA_BYTES) }?;
+    }
     rank.world.barrier()?;
     let image = rank.image(&[case]);
     let launch = || run(&world, image.calls(rank.arena.base), on(&rank.arena.stream));
