@@ -1,6 +1,7 @@
 // Generated from src/layout.rs, which explains every name. Do not edit.
 static const u32 TEAM_THREADS = 256u;
 static const u32 WARP = 32u;
+static const u32 ROW_BYTES = 512u;
 static const u32 EXCHANGE_THREADS = 1024u;
 static const u32 SPLIT_THREADS = 512u;
 static const u32 BLOCK_TEAMS = 2u;
@@ -157,7 +158,7 @@ struct Split {
   u32 buffer_bytes;
   u32 plain_input;
   u32 plain_output;
-  u32 unused;
+  u32 tile_bytes;
 };
 static_assert(sizeof(Split) == 296, "Split");
 struct Transfer {

@@ -165,5 +165,10 @@ OUTLINE void store_bytes(u64 address, u32 bytes, u64 word) {
   }
 }
 
+OUTLINE void store_misaligned(u64 address, u32 bytes, Vector v) {
+  store_bytes(address, least(bytes, 8u), join(v.x, v.y));
+  if (bytes > 8) store_bytes(address + 8, least(bytes - 8, 8u), join(v.z, v.w));
+}
+
 // The address of a member of a structure that lies at `base`.
 #define FIELD(Type, base, member) u64(&((Type*)(base))->member)

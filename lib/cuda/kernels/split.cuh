@@ -1,7 +1,7 @@
 // The kernel for float reductions of middling size among up to eight ranks: two hops, and no fence.
 //
 // Each rank gets a share of every input, folds it, and sends the result on. A thread talks only to the
-// same thread of each peer, so there is no barrier between the hops either.
+// same thread of each peer, so from sm_70 on there is no barrier between the hops either.
 //
 // Data is its own flag. A buffer rests with every bit set, and whoever reads it sets them again. Eight
 // such bytes are NaN in every float type, and a fold treats all NaNs alike, so the sender can change
@@ -35,20 +35,22 @@ INLINE void store_end(u64 address, u32 bytes, Vector v) {
     if (i < bytes) store8_plain(address + i, words[i / 4] >> 8 * (i % 4));
 }
 
-OUTLINE void store_misaligned(u64 address, u32 bytes, Vector v) {
-  store_bytes(address, least(bytes, 8u), join(v.x, v.y));
-  if (bytes > 8) store_bytes(address + 8, least(bytes - 8, 8u), join(v.z, v.w));
-}
-
 // A thread's part of a tile, which is ROWS rows of each of RANKS shares.
 template <u32 RANKS> struct Tile {
-  static const u32 ROWS = WAYS / RANKS;
+  static const u32 ROWS = WAYS / RANKS, BYTES = ROWS * ROW_BYTES;
   const Split& split;
   const Exchange& args;
   const Meeting& meeting;
   u32 at;      // In a share.
   u32 buffer;  // In a mailbox.
   Vector v[WAYS];
+
+  INLINE bool exists() const { return at < args.bytes; }
+
+  INLINE void advance() {
+    const u32 step = block_threads() / WARP * BYTES;
+    at += grid_blocks() * step, buffer += step;
+  }
 
   INLINE u32 own() const { return 1 << args.context.rank; }
   INLINE u32 peers() const { return (1 << args.context.ranks) - 1 - own(); }
@@ -153,33 +155,32 @@ template <u32 RANKS> struct Tile {
 #undef EACH
 };
 
+// The blocks take a share's tiles in turn. The last few have edges, and a block that had only those would
+// wait alone for all of its instructions to be fetched, which adds a third to a call.
 struct Splitter {
   const Split& split;
   const Meeting& meeting;
 
-  INLINE u32 block_bytes() const { return 8 * split.exchange.block_words; }
-  INLINE u32 start() const { return block_index() * block_bytes(); }
-
-  template <u32 RANKS> INLINE Tile<RANKS> tile(u32 at) const {
+  template <u32 RANKS> INLINE Tile<RANKS> first_tile() const {
+    const u32 warp = thread_index() / WARP, lane = thread_index() % WARP * 16;
     const u32 buffer = split.buffers + (2 * block_index() + meeting.flag % 2) * split.buffer_bytes;
-    return Tile<RANKS>{split, split.exchange, meeting, start() + at, buffer + at, {}};
+    const u32 at = (warp * grid_blocks() + block_index()) * Tile<RANKS>::BYTES + lane;
+    return Tile<RANKS>{split, split.exchange, meeting, at, buffer + warp * Tile<RANKS>::BYTES + lane, {}};
   }
 
   template <u32 RANKS> INLINE bool run_for(bool going) const {
-    const u32 tile_bytes = Tile<RANKS>::ROWS * ROW_BYTES, step = block_threads() / WARP * tile_bytes;
-    const u32 first = thread_index() / WARP * tile_bytes + thread_index() % WARP * 16;
 #pragma unroll 1
-    for (u32 at = first; going && at < block_bytes(); at += step) tile<RANKS>(at).scatter();
+    for (Tile<RANKS> tile = first_tile<RANKS>(); going && tile.exists(); tile.advance()) Tile<RANKS>(tile).scatter();
     going = going && meeting.await_greeting();
 #pragma unroll 1
-    for (u32 at = first; going && at < block_bytes(); at += step) going = tile<RANKS>(at).fold();
+    for (Tile<RANKS> tile = first_tile<RANKS>(); going && tile.exists(); tile.advance()) going = Tile<RANKS>(tile).fold();
     if (!split.exchange.receives) return going;
 #if __CUDA_ARCH__ < 700
     // Here a thread that spins keeps the rest of its warp from running, so all must have sent their results.
     going = !any_in_block(!going);
 #endif
 #pragma unroll 1
-    for (u32 at = first; going && at < block_bytes(); at += step) going = tile<RANKS>(at).gather();
+    for (Tile<RANKS> tile = first_tile<RANKS>(); going && tile.exists(); tile.advance()) going = Tile<RANKS>(tile).gather();
     return going;
   }
 
@@ -192,11 +193,13 @@ struct Splitter {
   INLINE void spoil_output() const {
     const Exchange& args = split.exchange;
 #pragma unroll 1
-    for (u32 rank = 0; rank < args.context.ranks; rank++) {
-      const u32 from = rank * args.output_stride + start();
-      const i32 bytes = least(i32(least(block_bytes(), args.bytes - start())), i32(split.input_bytes - from));
-      if ((rank == args.context.rank ? args.sends : args.receives) >> rank & 1 && bytes > 0) spoil(args.output + from, bytes, thread_index(), block_threads());
-    }
+    for (u32 rank = 0; rank < args.context.ranks; rank++)
+#pragma unroll 1
+      for (u32 at = block_index() * split.tile_bytes; at < args.bytes; at += grid_blocks() * split.tile_bytes) {
+        const u32 from = rank * args.output_stride + at;
+        const i32 bytes = least(i32(least(split.tile_bytes, args.bytes - at)), i32(split.input_bytes - from));
+        if ((rank == args.context.rank ? args.sends : args.receives) >> rank & 1 && bytes > 0) spoil(args.output + from, bytes, thread_index(), block_threads());
+      }
   }
 };
 

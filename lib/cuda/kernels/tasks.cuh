@@ -7,7 +7,6 @@ static const u32 TEAM_WARPS = TEAM_THREADS / WARP;
 // What a thread has in flight, which fills half of its registers.
 static const u32 TILE_VECTORS = 16;
 static const u32 SPLICED_ROWS = 4;
-static const u32 ROW_BYTES = WARP * sizeof(Vector);
 
 // A task's entries are adjacent, sources first, and its first entry describes it.
 struct Entry {
@@ -274,7 +273,7 @@ struct VectorFold {
     for (const Entry* to = task + shape.sources; to < task + shape.sources + task->destinations; to++) {
       if (!to->address) continue;
       if (to->address % 16 == 0) store128_plain(to->address + at, vector_of(low, high));
-      else store_bytes(to->address + at, 8, low), store_bytes(to->address + at + 8, 8, high);
+      else store_misaligned(to->address + at, 16, vector_of(low, high));
     }
   }
 };

@@ -42,6 +42,8 @@ shared! {
     /// Threads that work on one channel, and so the most operands of a batch.
     const TEAM_THREADS = 256;
     const WARP = 32;
+    /// What a warp moves with one instruction: a vector for each thread.
+    const ROW_BYTES = 16 * WARP;
     /// The most threads in a block of the exchange kernel.
     const EXCHANGE_THREADS = 1024;
     /// The most threads in a block of the split kernel.
@@ -285,7 +287,8 @@ shared! {
         /// How much of every share of the input, and of the output, is whole aligned vectors.
         plain_input: u32,
         plain_output: u32,
-        unused: u32,
+        /// What one warp moves of a share at a time.
+        tile_bytes: u32,
     }
 
     /// One send or receive.

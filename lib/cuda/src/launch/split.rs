@@ -6,13 +6,13 @@ use allfold_plan::{Call, Kind};
 use super::Launcher;
 use crate::Result;
 use crate::geometry::Geometry;
-use crate::layout::{Exchange, LANE_COLLECTIVE, SPLIT_THREADS, Split, WARP, WAYS};
+use crate::layout::{Exchange, LANE_COLLECTIVE, ROW_BYTES, SPLIT_THREADS, Split, WARP, WAYS};
 use crate::stream::Target;
 
-/// Cuts fall between the warps' rows of vectors.
-const ROW_BYTES: usize = 16 * WARP as usize;
-/// An exchange saves a hop, and is faster until a rank receives this much in it.
-const EXCHANGED_BYTES: usize = 192 << 10;
+/// An exchange is faster until a rank receives this much in it, or this much if it saves a hop.
+const EXCHANGED_BYTES: [usize; 2] = [192 << 10, 448 << 10];
+/// Or until one of its thread blocks receives this much.
+const EXCHANGED_BLOCK_BYTES: usize = 28 << 10;
 /// Plans save the blanking, and are faster once all ranks' inputs together hold this much.
 const PLANNED_BYTES: usize = 16 << 20;
 /// A thread block's part of a share before another block is added.
@@ -24,7 +24,7 @@ pub(super) struct Shares {
     input_bytes: usize,
     /// What one rank folds.
     bytes: usize,
-    /// What one thread block takes of that.
+    /// The most that one thread block takes of that.
     block_bytes: usize,
     /// The same, in units of what one warp moves at a time.
     tiles: usize,
@@ -38,7 +38,11 @@ impl Shares {
     pub(super) fn of(call: &Call, geometry: &Geometry) -> Option<Self> {
         let ranks = geometry.ranks as usize;
         let input_bytes = call.kind.blocks(true, geometry.ranks).0 as usize * call.block_bytes();
-        let suits = call.block_bytes().saturating_mul(ranks - 1) > EXCHANGED_BYTES
+        // Two ranks move no more bytes if each folds the whole.
+        let second_hop = call.kind == Kind::Reduce || call.kind == Kind::AllReduce && ranks > 2;
+        let exchanged = EXCHANGED_BYTES[usize::from(second_hop)]
+            .min(EXCHANGED_BLOCK_BYTES * geometry.exchange_blocks as usize);
+        let suits = call.block_bytes().saturating_mul(ranks - 1) > exchanged
             && input_bytes.saturating_mul(ranks) <= PLANNED_BYTES
             && geometry.split_buffer_bytes > 0
             && call.kind.reduces()
@@ -47,13 +51,11 @@ impl Shares {
         if !suits {
             return None;
         }
-        // Two ranks move no more bytes if each folds the whole.
-        let second_hop = call.kind == Kind::Reduce || call.kind == Kind::AllReduce && ranks > 2;
         let bytes = match second_hop {
-            true => input_bytes.div_ceil(ranks).next_multiple_of(ROW_BYTES),
+            true => input_bytes.div_ceil(ranks).next_multiple_of(ROW_BYTES as usize),
             false => call.block_bytes(),
         };
-        let tile_bytes = ROW_BYTES * WAYS as usize / ranks.next_power_of_two();
+        let tile_bytes = (ROW_BYTES * WAYS) as usize / ranks.next_power_of_two();
         let least = bytes.div_ceil(geometry.exchange_blocks as usize).max(BLOCK_BYTES);
         let tiles = least.div_ceil(tile_bytes);
         let block_bytes = tiles * tile_bytes;
@@ -106,7 +108,7 @@ impl Launcher {
             buffer_bytes: geometry.split_buffer_bytes,
             plain_input: plain(call.input.addr() | input_stride as usize),
             plain_output: plain(call.output.addr()),
-            unused: 0,
+            tile_bytes: (shares.block_bytes / shares.tiles) as u32,
         };
         // One more warp compares the fingerprints while the rest wait for data.
         let threads = ((shares.tiles as u32 + 1) * WARP).min(SPLIT_THREADS);
@@ -145,6 +147,17 @@ mod tests {
             }
         }
         assert!(served > 5000, "{served}");
+    }
+
+    #[test]
+    fn splitting_starts_where_an_exchange_still_fits() {
+        for (ranks, blocks) in (2..=WAYS).flat_map(|ranks| [1, 8, 32].map(|most| (ranks, most))) {
+            let geometry = Geometry::new(Mode::Concurrent, ranks, 132, blocks);
+            let count = 2 * (geometry.exchange_blocks * geometry.exchange_words()) as usize;
+            for kind in [Kind::AllReduce, Kind::Reduce] {
+                assert!(Shares::of(&floats(kind, count + 1), &geometry).is_some(), "{geometry:?}");
+            }
+        }
     }
 
     #[test]
