@@ -25,7 +25,15 @@ pub(super) fn profile(topology: &Topology, crowded: bool) -> Profile {
         profile.limits.round_bytes = 512 << 10;
     } else {
         // With no system call to pay for, short messages are better: a round stays in the cache.
-        profile.limits.message_bytes = if topology.ranks() == 2 { 128 << 10 } else { 64 << 10 };
+        profile.limits.message_bytes = match topology.ranks() {
+            2 => 128 << 10,
+            ..=8 => 64 << 10,
+            _ => 32 << 10,
+        };
+        if topology.ranks() > 2 {
+            // A sender waits for each peer's cell in turn, and among many cores that line is far away.
+            profile.mapped.per_message = 120.0;
+        }
     }
     if topology.ranks() == 2 {
         // One exchange moves no more bytes between two ranks than a split does, and copies none of a
@@ -53,5 +61,15 @@ mod tests {
             assert!(matches!(algorithm(64 << 10), Algorithm::Tree { .. }));
             assert!(matches!(algorithm(128 << 10), Algorithm::Split { .. }));
         }
+    }
+
+    #[test]
+    fn a_short_broadcast_is_relayed_among_many_ranks_with_a_core_each() {
+        let hops = |ranks, crowded| {
+            let topology = Topology::new(vec![0; ranks]);
+            let mut planner = Planner::new(0, topology.clone(), profile(&topology, crowded));
+            planner.plan(&Call { kind: Kind::Broadcast, count: 8, ..Call::BARRIER }).hops
+        };
+        assert_eq!([hops(4, false), hops(8, false), hops(8, true)], [1, 2, 1]);
     }
 }

@@ -76,9 +76,13 @@ impl Algorithm {
                 trees.chain(radices.map(|radix| Self::Split { radix })).collect()
             }
             Kind::AllGather | Kind::ReduceScatter if has_nodes => vec![Self::Direct, Self::ByNode],
-            Kind::Broadcast => [(8, true), (2, true), (1, true), (1, false)]
-                .map(|(fan_out, by_node)| Self::Relay { fan_out, by_node })
-                .to_vec(),
+            Kind::Broadcast => {
+                // Between nodes, a tree of ranks would cross the network more often than it must.
+                let of_ranks = (topology.nodes().len() == 1 && ranks > 4).then_some((3, false));
+                let shapes = [(8, true), (2, true), (1, true), (1, false)].into_iter();
+                let relay = |(fan_out, by_node)| Self::Relay { fan_out, by_node };
+                shapes.chain(of_ranks).map(relay).collect()
+            }
             Kind::Send | Kind::Receive => Vec::new(),
             _ => vec![Self::Direct],
         }

@@ -39,10 +39,13 @@ pub(super) fn prefetch_for_reading(_line: *const u8) {
 /// Hints that these bytes, which have not been used for long, are about to be.
 ///
 /// A processor's own prefetching stops at the end of a page, where it then waits for the page tables:
-/// long, in a virtual machine. Asking for a line of each page makes those waits overlap.
+/// long, in a virtual machine. Asking for a line of each page makes those waits overlap. That gains
+/// a tenth on AMD's cores and loses nearly as much on a Xeon, so elsewhere this does nothing.
 #[inline]
 pub fn prefetch_pages(start: *const u8, bytes: usize) {
-    (0..bytes).step_by(PAGE).for_each(|offset| prefetch_for_reading(start.wrapping_add(offset)));
+    if is_amd() {
+        (0..bytes).step_by(PAGE).for_each(|at| prefetch_for_reading(start.wrapping_add(at)));
+    }
 }
 
 /// Sends lines that were just written to the cache that all cores share, where a reader finds them
@@ -61,6 +64,11 @@ pub(super) fn demote(start: *const u8, bytes: usize) {
 /// Whether this processor is slow to write to a line that it wrote before and another core has read
 /// since. AMD's take four to seven times as long as for a line that the other core has written to.
 pub(super) fn marking_pays() -> bool {
+    is_amd()
+}
+
+#[inline]
+fn is_amd() -> bool {
     // Only AMD's cores have this extension.
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("sse4a");

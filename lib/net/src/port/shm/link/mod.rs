@@ -170,8 +170,11 @@ impl Link {
             Place::Arena { .. } | Place::Tray(_) => {}
             Place::Loan { .. } => self.lent_through = Some(self.channel.sent()),
         }
-        cache::demote(cell, touched);
-        cache::prefetch_for_writing(self.channel.next_cell(), touched);
+        // These use the wait for an answer. A sender that runs ahead has none, and they slow it.
+        if self.channel.outstanding() <= 2 {
+            cache::demote(cell, touched);
+            cache::prefetch_for_writing(self.channel.next_cell(), touched);
+        }
     }
 
     /// The oldest block of this arena that the peer has not finished with.
