@@ -5,7 +5,7 @@ use std::{ops::RangeInclusive, time::Duration};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::InterfaceFilter;
+use crate::{InterfaceFilter, UniqueId, key::Key};
 
 /// How a rank finds and talks to the others.
 #[derive(Clone, Debug)]
@@ -25,6 +25,8 @@ pub struct Config {
     pub ports: Option<RangeInclusive<u16>>,
     /// The choice of RDMA device.
     pub rdma: RdmaConfig,
+    /// Whether data over TCP is encrypted, as the control plane always is. RDMA is then not used.
+    pub encryption: Option<Encryption>,
     /// How long joining may take; for ever if `None`.
     pub join_timeout: Option<Duration>,
     /// Names and values that must be equal on all ranks, or joining fails on every one.
@@ -41,9 +43,39 @@ impl Default for Config {
             host_id: None,
             ports: None,
             rdma: RdmaConfig::default(),
+            encryption: None,
             join_timeout: Some(Duration::from_secs(30 * 60)),
             agree: Vec::new(),
         }
+    }
+}
+
+/// A request to encrypt data. Connections between ranks need its key as well as the job's secret.
+#[derive(Clone, Copy)]
+pub struct Encryption(Key);
+
+impl Encryption {
+    /// `key` is the same on every rank, and may be empty.
+    pub fn new(key: &[u8]) -> Self {
+        Self(Key::from_secret(key))
+    }
+
+    pub(crate) fn key(&self) -> &[u8] {
+        self.0.pre_shared()
+    }
+
+    /// Enough of a digest to tell the ranks that their keys differ, and too little to search by.
+    pub(crate) fn describe(&self, id: &UniqueId) -> String {
+        format!(
+            "it on (key check {:04x})",
+            u16::from_le_bytes(id.key().digest("check", &[self.key()]))
+        )
+    }
+}
+
+impl std::fmt::Debug for Encryption {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Encryption(..)")
     }
 }
 

@@ -20,6 +20,7 @@ pub const MAX_GATHERED: usize = 4 << 10;
 /// The most bytes in an encoded farewell.
 pub const MAX_FAREWELL: usize = 1 << 10;
 
+/// One is kept for encryption.
 pub(crate) const MAX_SETTINGS: usize = 32;
 pub(crate) const MAX_SETTING: usize = 512;
 pub(crate) const MAX_FAILURE_TEXT: usize = 8 << 10;

@@ -15,7 +15,8 @@ use proptest::{
 use crate::{
     Cause, Failure, MAX_FAREWELL, MAX_RANKS, Topic, TrafficClass, Transports, UniqueId,
     card::{Card, Identity},
-    connection::{Connection, End, Poller, Token, header},
+    cipher::{Cipher, sealed_bytes},
+    connection::{Connection, End, Poller, Token, paired_ciphers},
     frame::{Departure, Farewell, Frame, Part, Setting, longest_frame},
     wire::encode,
 };
@@ -86,13 +87,26 @@ fn apply(damage: &[(Index, u8)], bytes: &mut [u8]) {
     damage.iter().for_each(|(place, byte)| *place.get_mut(bytes) = *byte);
 }
 
+/// The records of frames, each given with its header's word, and the cipher that opens them.
+fn sealed(frames: impl IntoIterator<Item = (u32, Vec<u8>)>) -> (Vec<u8>, Cipher) {
+    let [mut ours, theirs] = paired_ciphers();
+    let records = frames.into_iter().flat_map(|(length, body)| {
+        let plain = [&length.to_le_bytes()[..], &body].concat();
+        let mut records = vec![0; sealed_bytes(plain.len())];
+        ours.sealer.seal(&plain, &mut records);
+        records
+    });
+    (records.collect(), theirs)
+}
+
 /// The frames that a connection reads from `stream`, which arrives in pieces, and how it ends.
-fn through_a_connection(stream: &[u8], piece: usize) -> (Vec<Frame>, End) {
+fn through_a_connection((stream, cipher): (Vec<u8>, Cipher), piece: usize) -> (Vec<Frame>, End) {
     let (mut sender, receiver) = UnixStream::pair().unwrap();
     receiver.set_nonblocking(true).unwrap();
     let socket = Descriptor::adopt(receiver.into()).unwrap();
     let mut connection =
-        Connection::new(socket, true, 4096, &Poller::new().unwrap(), Token::Root).unwrap();
+        Connection::new((socket, cipher), true, 4096, &Poller::new().unwrap(), Token::Root)
+            .unwrap();
     let (mut frames, mut pieces) = (Vec::new(), stream.chunks(piece));
     loop {
         match pieces.next() {
@@ -111,26 +125,26 @@ fn through_a_connection(stream: &[u8], piece: usize) -> (Vec<Frame>, End) {
 fn a_huge_length_or_a_missing_descriptor_ends_a_connection_at_once() {
     let body = encode(&Frame::Joined);
     for length in [4097, u32::MAX >> 1, 1 << 31 | 1] {
-        let stream = [&header(length, &body)[..], &body].concat();
+        let stream = sealed([(length, body.clone())]);
         assert!(
-            matches!(through_a_connection(&stream, 5), (frames, End::Garbled) if frames.is_empty())
+            matches!(through_a_connection(stream, 5), (frames, End::Garbled) if frames.is_empty())
         );
     }
 }
 
-fn framed(frame: &Frame) -> Vec<u8> {
+fn framed(frame: &Frame) -> (u32, Vec<u8>) {
     let body = encode(frame);
-    [&header(body.len() as u32, &body)[..], &body].concat()
+    (body.len() as u32, body)
 }
 
 #[test]
 fn any_flipped_bit_ends_a_connection_as_corrupt() {
-    let stream = framed(&Frame::Notice { topic: Topic::Watch, bytes: vec![2; 20] });
-    for bit in 0..8 * stream.len() {
-        let mut flipped = stream.clone();
-        flipped[bit / 8] ^= 1 << (bit % 8);
+    let stream = || sealed([framed(&Frame::Notice { topic: Topic::Watch, bytes: vec![2; 20] })]);
+    for bit in 0..8 * stream().0.len() {
+        let mut flipped = stream();
+        flipped.0[bit / 8] ^= 1 << (bit % 8);
         assert!(
-            matches!(through_a_connection(&flipped, 7), (frames, End::Corrupt) if frames.is_empty())
+            matches!(through_a_connection(flipped, 7), (frames, End::Corrupt) if frames.is_empty())
         );
     }
 }
@@ -172,9 +186,9 @@ proptest! {
 
     #[test]
     fn streams(frames in vec(frame(), 1..4), damage in damage(), piece in 1..200usize) {
-        let mut stream: Vec<_> = frames.iter().flat_map(framed).collect();
-        apply(&damage, &mut stream);
-        let (received, end) = through_a_connection(&stream, piece);
+        let mut stream = sealed(frames.iter().map(framed));
+        apply(&damage, &mut stream.0);
+        let (received, end) = through_a_connection(stream, piece);
         prop_assert!(frames.starts_with(&received));
         prop_assert!(!damage.is_empty() || (received == frames && matches!(end, End::Closed)));
     }

@@ -25,13 +25,18 @@ impl Key {
         Self { same_user: true, ..self }
     }
 
+    /// The key as a handshake takes it.
+    pub(crate) fn pre_shared(&self) -> &[u8; 32] {
+        &self.bytes
+    }
+
     /// Whether the user at the other end of a Unix socket may use this key.
     pub(crate) fn admits_user(&self, socket: impl AsFd) -> bool {
         !self.same_user || is_this_user(socket)
     }
 
-    /// A MAC, which only a holder of this key can compute. Comparing two takes constant time.
-    pub(crate) fn sign(&self, purpose: &str, parts: &[&[u8]]) -> blake3::Hash {
+    /// A MAC, which only a holder of this key can compute.
+    fn sign(&self, purpose: &str, parts: &[&[u8]]) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new_keyed(&self.bytes);
         for part in [purpose.as_bytes()].iter().chain(parts) {
             hasher.update(&(part.len() as u64).to_le_bytes()).update(part);

@@ -11,7 +11,7 @@
 mod bootstrap;
 mod cancel;
 mod card;
-pub mod checksum;
+pub mod cipher;
 mod config;
 mod connection;
 mod control;
@@ -28,7 +28,7 @@ pub mod wire;
 
 pub use bootstrap::{Bootstrap, PeerInfo, WeakBootstrap};
 pub use cancel::Cancel;
-pub use config::{Config, Family, RdmaConfig, Transports};
+pub use config::{Config, Encryption, Family, RdmaConfig, Transports};
 pub use connection::{DEAD_AFTER, Outflow, set_option};
 pub use error::{Cause, Error, Failure, Result};
 pub use frame::{MAX_FAREWELL, MAX_GATHERED, MAX_NOTICE, MAX_RANKS};

@@ -14,6 +14,12 @@ pub enum Topic {
     Watch,
     /// The id of a communicator that is made from this one: splitting and shrinking in `allfold`.
     Invitation,
+    /// The colours of a split of a revoked communicator: splitting in `allfold`.
+    Colours,
+    /// Questions from `allfold status`, and their answers: the inspector in `allfold`.
+    Status,
+    /// Where a rank's windows are, and waking its progress thread: one-sided calls in `allfold`.
+    Windows,
     /// Mapping and unmapping memory for a peer's kernels: the mapper in `allfold-cuda`.
     GpuMapping,
     /// Mapping and unmapping host buffers for zero-copy sends: `allfold-transport`.

@@ -12,9 +12,11 @@ pub enum TrafficClass {
     PointToPoint,
     /// The GPU's proxy. It never uses shared memory.
     Device,
+    /// Puts and signals that cannot go straight into their target's memory.
+    OneSided,
 }
 
 impl TrafficClass {
     /// Every traffic class, in the order of its number.
-    pub const ALL: [Self; 3] = [Self::Collective, Self::PointToPoint, Self::Device];
+    pub const ALL: [Self; 4] = [Self::Collective, Self::PointToPoint, Self::Device, Self::OneSided];
 }

@@ -11,6 +11,7 @@
 //! `docs/host-path.md` has the tour.
 
 mod alarm;
+mod checksum;
 mod message;
 mod rdma;
 mod region;

@@ -33,7 +33,13 @@ impl Bootstrap {
     ) -> Result<Self> {
         check(rank, size, config)?;
         let one_host = config.one_host || size == 1 || id.keeps_to_one_host();
-        let config = &Config { one_host, ..config.clone() };
+        let mut config = Config { one_host, ..config.clone() };
+        // An adapter would send in the clear.
+        config.transports.rdma &= config.encryption.is_none();
+        config
+            .agree
+            .extend(config.encryption.as_ref().map(|it| ("encryption".into(), it.describe(id))));
+        let config = &config;
         let joining = |waits_for_root| Joining { id, rank, size, config, cancel, waits_for_root };
         match HostedRoot::start(id, rank, config) {
             Ok(None) => joining(id.is_agreed()).run(),
@@ -65,8 +71,8 @@ fn check(rank: u32, size: u32, config: &Config) -> Result<()> {
         format!("the world size is {size}; it must be from 1 to {MAX_RANKS}")
     } else if rank >= size {
         format!("rank {rank} is outside a world of size {size}, whose ranks are 0 to {}", size - 1)
-    } else if config.agree.len() > MAX_SETTINGS || config.agree.iter().any(too_long) {
-        format!("ranks can agree on at most {MAX_SETTINGS} settings of {MAX_SETTING} bytes each")
+    } else if config.agree.len() >= MAX_SETTINGS || config.agree.iter().any(too_long) {
+        format!("ranks can agree on fewer than {MAX_SETTINGS} settings of {MAX_SETTING} bytes each")
     } else {
         return Ok(());
     };
@@ -92,6 +98,7 @@ impl Joining<'_> {
         // From here on, dropping `member` leaves the job in good order.
         let mut member = Member {
             rank,
+            id: u64::from_le_bytes(control.setup.key.digest("id", &[])),
             config: config.clone(),
             peers: Vec::new(),
             owner: Process::current(),
@@ -147,7 +154,10 @@ impl Joining<'_> {
             rank,
             size,
             // Ranks of the last job at this address hold the same secret, but not this key.
-            key: id.key().derive("session", &[&session]),
+            key: id.key().derive(
+                "session",
+                &[&session, config.encryption.as_ref().map_or(&[], |it| it.key())],
+            ),
             family: config.family,
             interfaces,
             cards: neighbours.into_iter().chain([(rank, card.clone())]).collect(),
@@ -229,6 +239,7 @@ fn place(cards: &[Card], companions: &[u32], ours: &Card) -> Vec<PeerInfo> {
             pid: card.identity.pid,
             domain,
             host,
+            process: card.identity.token,
             same_process: card.identity.token == ours.identity.token,
             transports: card.transports,
         });

@@ -22,7 +22,8 @@ use allfold_os::{Descriptor, Process};
 
 use crate::{
     Cause, Config, Error, Failure, Result, TrafficClass, Transports, card,
-    control::{Control, PeerStatus, Plane},
+    cipher::Cipher,
+    control::{Control, PeerStatus, Plane, overlay},
 };
 
 /// What is known about a rank.
@@ -39,6 +40,8 @@ pub struct PeerInfo {
     /// The rank's host, counted from 0. Ranks have the same host if a handshake over a Unix socket
     /// has proved that they can share memory.
     pub host: u32,
+    /// A random number that tells the rank's process from all others.
+    pub process: u64,
     /// Whether the rank lives in this process.
     pub same_process: bool,
     /// The transports that the rank allows.
@@ -55,6 +58,7 @@ pub struct WeakBootstrap(Weak<Member>);
 
 struct Member {
     rank: u32,
+    id: u64,
     config: Config,
     peers: Vec<PeerInfo>,
     owner: Process,
@@ -93,6 +97,26 @@ impl Bootstrap {
     #[inline]
     pub fn size(&self) -> u32 {
         self.0.peers.len() as u32
+    }
+
+    /// A random number that names this job, the same on all its ranks. It is no secret.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// The few ranks that this one keeps control connections to. A message that each rank passes to
+    /// its own reaches all, even if one rank is stopped.
+    pub fn neighbours(&self) -> Vec<u32> {
+        let present = |rank: &u32| !self.is_lost(*rank);
+        let following = (1..self.size()).map(|step| (self.rank() + step) % self.size());
+        let mut all = overlay::neighbours(self.rank(), self.size());
+        all.extend(
+            following.clone().find(present).into_iter().chain(following.rev().find(present)),
+        );
+        all.retain(present);
+        all.sort_unstable();
+        all.dedup();
+        all
     }
 
     /// The configuration that this rank joined with.
@@ -248,9 +272,10 @@ impl Bootstrap {
     }
 
     /// Hands over the data connection to `peer` for `class`, once. The socket is non-blocking, and
-    /// no data has been read from it. It costs one atomic load when there is none.
+    /// no data has been read from it. Its cipher is for jobs that [encrypt](Config::encryption). This
+    /// costs one atomic load when there is no connection.
     #[inline]
-    pub fn take_connection(&self, peer: u32, class: u8) -> Option<Descriptor> {
+    pub fn take_connection(&self, peer: u32, class: u8) -> Option<(Descriptor, Cipher)> {
         if !self.0.peer_status.connection_waits(peer, class) {
             return None;
         }

@@ -22,7 +22,7 @@ fn dials_from_one_end_or_both_give_one_connection_per_class() {
             let ours = pairs().filter(|&(peer, class)| class > 1 || (class == 0) == (peer < rank));
             ours.for_each(|(peer, class)| bootstrap.dial(peer, class));
             for (peer, class) in pairs() {
-                let socket = eventually(TIMEOUT, || bootstrap.take_connection(peer, class));
+                let (socket, _) = eventually(TIMEOUT, || bootstrap.take_connection(peer, class));
                 assert_eq!(write(&socket, &[rank as u8, class]), Ok(2));
                 let mut heard = [0; 2];
                 eventually(TIMEOUT, || read(&socket, &mut heard).ok());
@@ -50,7 +50,7 @@ fn what_an_acceptor_sent_before_leaving_is_there_when_the_news_comes() {
         let weak = leaver.downgrade();
         leaver.on_event(Box::new(move || {
             if let Some(bootstrap) = weak.upgrade()
-                && let Some(socket) = bootstrap.take_connection(1, 0)
+                && let Some((socket, _)) = bootstrap.take_connection(1, 0)
             {
                 assert_eq!(write(&socket, b"x"), Ok(1));
                 bootstrap.leave();
@@ -58,7 +58,7 @@ fn what_an_acceptor_sent_before_leaving_is_there_when_the_news_comes() {
         }));
         dialler.dial(0, 0);
         eventually(TIMEOUT, || dialler.has_left(0).then_some(()));
-        let socket = dialler.take_connection(0, 0).expect("the connection was lost");
+        let (socket, _) = dialler.take_connection(0, 0).expect("the connection was lost");
         assert_eq!(eventually(TIMEOUT, || read(&socket, &mut [0]).ok()), 1);
     }
 }
@@ -74,7 +74,7 @@ fn an_abort_closes_untaken_connections_whether_made_before_or_after() {
     });
     let connect = |class| {
         dialler.dial(0, class);
-        eventually(TIMEOUT, || dialler.take_connection(0, class))
+        eventually(TIMEOUT, || dialler.take_connection(0, class)).0
     };
     let before = connect(0);
     aborter.abort();

@@ -14,13 +14,14 @@ use rustix::io::Errno;
 
 use super::{
     Poller, Purpose, Token, earliest,
-    handshake::{self, CHALLENGE, HELLO, KEPT, PROOF, REDUNDANT},
+    handshake::{self, CHALLENGE, HELLO, PROOF},
     socket::{self, Expected},
 };
 use crate::{
     Error, Result,
+    cipher::Cipher,
     error::is_exhaustion,
-    key::{Key, is_this_user, random},
+    key::{Key, is_this_user},
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -52,27 +53,32 @@ struct Pending {
 
 enum Stage {
     Accepted(Expected<HELLO>),
-    Challenged { purpose: Purpose, key: Key, due: blake3::Hash, proof: Expected<PROOF> },
+    Challenged { purpose: Purpose, key: Key, cipher: Cipher, proof: Expected<PROOF> },
     Refused(Purpose),
 }
 
 /// A connection whose dialler has proved the key, and waits to hear whether we keep it.
 pub(crate) struct Arrival {
     socket: Descriptor,
+    cipher: Cipher,
     pub(crate) local: bool,
     pub(crate) purpose: Purpose,
 }
 
 impl Arrival {
-    pub(crate) fn keep(self) -> Descriptor {
-        // If the dialler has gone, whoever reads the socket will find out.
-        let _ = socket::send(&self.socket, &[KEPT], None);
-        self.socket
+    pub(crate) fn keep(mut self) -> (Descriptor, Cipher) {
+        self.answer(true);
+        (self.socket, self.cipher)
     }
 
     /// Tells the dialler that a connection of ours serves the same purpose.
-    pub(crate) fn decline(self) {
-        let _ = socket::send(&self.socket, &[REDUNDANT], None);
+    pub(crate) fn decline(mut self) {
+        self.answer(false);
+    }
+
+    fn answer(&mut self, keeps: bool) {
+        // If the dialler has gone, whoever reads the socket will find out.
+        let _ = socket::send(&self.socket, &handshake::verdict(&mut self.cipher, keeps), None);
     }
 }
 
@@ -81,30 +87,28 @@ impl Arrival {
 type KeyFor<'a> = &'a dyn Fn(&Purpose) -> Option<Key>;
 
 impl Pending {
-    /// The dialler's purpose once it is proved; an error if the connection is to be dropped.
-    fn advance(&mut self, key_for: KeyFor) -> io::Result<Option<Purpose>> {
+    /// Whether the dialler has proved the key; an error if the connection is to be dropped.
+    fn advance(&mut self, key_for: KeyFor) -> io::Result<bool> {
         let denied = || io::Error::from(io::ErrorKind::PermissionDenied);
         match &mut self.stage {
             Stage::Accepted(expected) => {
-                let Some(hello) = expected.read(&self.socket)? else { return Ok(None) };
+                let Some(hello) = expected.read(&self.socket)? else { return Ok(false) };
                 let purpose = handshake::claim(&hello).ok_or_else(denied)?;
-                let genuine = |key: &Key| handshake::is_genuine(key, &hello, self.local);
-                let Some(key) = key_for(&purpose).filter(genuine) else {
+                let answer = |key| Some((key, handshake::challenge(&key, &hello, self.local)?));
+                let Some((key, (challenge, cipher))) = key_for(&purpose).and_then(answer) else {
                     // A challenge that proves nothing tells another job's rank not to try again.
                     socket::send(&self.socket, &[0; CHALLENGE], None)?;
                     self.stage = Stage::Refused(purpose);
                     return Err(denied());
                 };
-                let challenge = handshake::challenge(&key, &hello, random()?);
                 socket::send(&self.socket, &challenge, None)?;
-                let due = handshake::proof(&key, &hello, &challenge);
-                self.stage = Stage::Challenged { purpose, key, due, proof: Expected::new() };
-                Ok(None)
+                self.stage = Stage::Challenged { purpose, key, cipher, proof: Expected::new() };
+                Ok(false)
             }
-            Stage::Challenged { purpose, key, due, proof } => match proof.read(&self.socket)? {
-                None => Ok(None),
+            Stage::Challenged { key, cipher, proof, .. } => match proof.read(&self.socket)? {
+                None => Ok(false),
                 Some(_) if self.local && !key.admits_user(&self.socket) => Err(denied()),
-                Some(proof) if *due == proof => Ok(Some(*purpose)),
+                Some(proof) if handshake::is_proved(cipher, &proof) => Ok(true),
                 Some(_) => Err(denied()),
             },
             Stage::Refused(_) => Err(denied()),
@@ -220,10 +224,16 @@ impl Acceptor {
         let mut pending = self.pending.remove(&number)?;
         self.anonymous.remove(&number);
         match pending.advance(key_for) {
-            Ok(Some(purpose)) => {
-                return Some(Arrival { socket: pending.socket, local: pending.local, purpose });
+            Ok(true) => {
+                let Stage::Challenged { purpose, cipher, .. } = pending.stage else { return None };
+                return Some(Arrival {
+                    socket: pending.socket,
+                    cipher,
+                    local: pending.local,
+                    purpose,
+                });
             }
-            Ok(None) => {
+            Ok(false) => {
                 if matches!(pending.stage, Stage::Accepted(_)) {
                     self.anonymous.insert(number);
                 }

@@ -16,14 +16,10 @@ use rustix::io::Errno;
 
 use super::{
     Address, Poller, Purpose, Token, earliest,
-    handshake::{self, CHALLENGE, HELLO, KEPT},
+    handshake::{self, CHALLENGE, Greeting, VERDICT},
     socket::{self, Expected},
 };
-use crate::{
-    Interface,
-    error::is_exhaustion,
-    key::{Key, random},
-};
+use crate::{Interface, cipher::Cipher, error::is_exhaustion, key::Key};
 
 const HEAD_START: Duration = Duration::from_millis(30);
 /// The head start of an address whose host has answered, which is very likely the right address.
@@ -53,7 +49,7 @@ pub(crate) struct Dial {
 /// How a dial ended.
 pub(crate) enum Dialled {
     Connected {
-        socket: Descriptor,
+        socket: (Descriptor, Cipher),
         address: Address,
         version: u32,
     },
@@ -117,19 +113,19 @@ impl fmt::Display for Report {
 struct Attempt {
     address: Address,
     socket: Descriptor,
-    hello: [u8; HELLO],
+    greeting: Greeting,
     stage: Stage,
 }
 
 enum Stage {
     Connecting { until: Instant },
     Greeted(Expected<CHALLENGE>),
-    Proved { version: u32, verdict: Expected<1> },
+    Proved { version: u32, cipher: Cipher, verdict: Expected<VERDICT> },
 }
 
 enum Step {
     Waiting,
-    Kept { version: u32 },
+    Kept,
     Redundant,
     Stranger,
     OtherUser,
@@ -141,7 +137,7 @@ impl Attempt {
             self.stage = match &mut self.stage {
                 // A new socket's buffer is empty, so these short messages are never split.
                 Stage::Connecting { until } => {
-                    match socket::send(&self.socket, &self.hello, None) {
+                    match socket::send(&self.socket, &self.greeting.hello, None) {
                         Ok(_) => Stage::Greeted(Expected::new()),
                         Err(Errno::AGAIN) if now < *until => return Ok(Step::Waiting),
                         Err(Errno::AGAIN) => return Err(Errno::TIMEDOUT),
@@ -152,23 +148,21 @@ impl Attempt {
                     let Some(challenge) = expected.read(&self.socket)? else {
                         return Ok(Step::Waiting);
                     };
-                    let Some(version) = handshake::check_challenge(key, &self.hello, &challenge)
-                    else {
+                    let Some((version, mut cipher)) = self.greeting.finish(&challenge) else {
                         return Ok(Step::Stranger);
                     };
                     if self.address.is_local() && !key.admits_user(&self.socket) {
                         return Ok(Step::OtherUser);
                     }
-                    let proof = handshake::proof(key, &self.hello, &challenge);
-                    socket::send(&self.socket, proof.as_bytes(), None)?;
-                    Stage::Proved { version, verdict: Expected::new() }
+                    socket::send(&self.socket, &handshake::proof(&mut cipher), None)?;
+                    Stage::Proved { version, cipher, verdict: Expected::new() }
                 }
-                Stage::Proved { version, verdict } => {
-                    return Ok(match verdict.read(&self.socket)? {
-                        None => Step::Waiting,
-                        Some([KEPT]) => Step::Kept { version: *version },
-                        Some(_) => Step::Redundant,
-                    });
+                Stage::Proved { cipher, verdict, .. } => {
+                    let Some(verdict) = verdict.read(&self.socket)? else {
+                        return Ok(Step::Waiting);
+                    };
+                    let is_kept = handshake::is_kept(cipher, &verdict).ok_or(Errno::CONNRESET)?;
+                    return Ok(if is_kept { Step::Kept } else { Step::Redundant });
                 }
             };
         }
@@ -266,9 +260,10 @@ impl Dial {
     fn start(&self, address: Address, poller: &Poller, now: Instant) -> io::Result<Attempt> {
         let socket = socket::connect(address)?;
         poller.watch(&socket, self.token)?;
-        let hello = handshake::hello(&self.key, self.purpose, address.is_local(), random()?);
+        let greeting = Greeting::new(&self.key, self.purpose, address.is_local());
+        let greeting = greeting.map_err(|error| io::Error::other(error.to_string()))?;
         let stage = Stage::Connecting { until: now + CONNECT_TIMEOUT };
-        Ok(Attempt { address, socket, hello, stage })
+        Ok(Attempt { address, socket, greeting, stage })
     }
 
     fn advance_attempts(&mut self, now: Instant) -> Option<Dialled> {
@@ -277,8 +272,13 @@ impl Dial {
             let address = attempt.address;
             let was_connecting = matches!(attempt.stage, Stage::Connecting { .. });
             match attempt.advance(&self.key, now) {
-                Ok(Step::Kept { version }) => {
-                    return Some(Dialled::Connected { socket: attempt.socket, address, version });
+                Ok(Step::Kept) => {
+                    let Stage::Proved { version, cipher, .. } = attempt.stage else { continue };
+                    return Some(Dialled::Connected {
+                        socket: (attempt.socket, cipher),
+                        address,
+                        version,
+                    });
                 }
                 Ok(Step::Waiting) if attempt.is_proved() => {
                     attempts.by_ref().for_each(drop);

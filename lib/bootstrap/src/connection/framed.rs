@@ -1,9 +1,8 @@
 //! Frames over an authenticated connection.
 //!
-//! Each frame has a header of three 32-bit words: the frame's length, whose top bit says whether a
-//! descriptor came with it; the frame's CRC; and the CRC of those two words. Sending never fails:
-//! only reading can end a connection, so a goodbye that has arrived is always seen before the close
-//! that follows it.
+//! Each frame has a header of one 32-bit word: its length, whose top bit says whether a descriptor
+//! came with it. Both travel in [records](crate::cipher). Sending never fails: only reading can end
+//! a connection, so a goodbye that has arrived is always seen before the close that follows it.
 
 use std::{
     collections::VecDeque,
@@ -16,9 +15,14 @@ use allfold_os::Descriptor;
 use rustix::io::Errno;
 
 use super::{Poller, Token, socket};
-use crate::{Cause, Error, checksum, error::is_exhaustion, frame::Frame, wire};
+use crate::{
+    Cause, Error,
+    cipher::{self, Cipher},
+    error::is_exhaustion,
+    frame::Frame,
+    wire,
+};
 
-const HEADER_BYTES: usize = 8 + checksum::SEAL_BYTES;
 const WITH_DESCRIPTOR: u32 = 1 << 31;
 /// How often to look at a TCP socket that has unacknowledged data.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -41,17 +45,9 @@ impl Parcel {
     pub(crate) fn with(frame: &Frame, descriptor: Option<Descriptor>) -> Self {
         let body = wire::encode(frame);
         let flag = if descriptor.is_some() { WITH_DESCRIPTOR } else { 0 };
-        let bytes = [&header(body.len() as u32 | flag, &body)[..], &body].concat();
+        let bytes = [&(body.len() as u32 | flag).to_le_bytes()[..], &body].concat();
         Self { bytes: Arc::new(bytes), descriptor: descriptor.map(Arc::new) }
     }
-}
-
-/// The header of the frame `body`. `length` includes the flag for a descriptor.
-pub(crate) fn header(length: u32, body: &[u8]) -> [u8; HEADER_BYTES] {
-    let mut header = [0; HEADER_BYTES];
-    header.copy_from_slice([length, crc32fast::hash(body), 0].map(u32::to_le_bytes).as_flattened());
-    checksum::seal(&mut header);
-    header
 }
 
 /// A frame, and the descriptor that came with it.
@@ -87,7 +83,7 @@ impl fmt::Display for End {
             Self::Closed => f.write_str("died: its connection closed without a goodbye"),
             Self::Silent => f.write_str("is silent: its host has stopped answering"),
             Self::Garbled => f.write_str("sent a message that makes no sense"),
-            Self::Corrupt => write!(f, "could not be heard: {}", checksum::MISMATCH),
+            Self::Corrupt => write!(f, "could not be heard: {}", cipher::FORGED),
             Self::Exhausted(error) => write!(f, "could not be heard: {error}"),
         }
     }
@@ -97,10 +93,14 @@ pub(crate) struct Connection {
     socket: Descriptor,
     local: bool,
     longest: usize,
+    cipher: Cipher,
+    /// What has come of the next record, and of the next frame.
     incoming: Vec<u8>,
+    opened: Vec<u8>,
     descriptors: VecDeque<Descriptor>,
     outgoing: VecDeque<Parcel>,
-    /// How much of the first outgoing parcel has been sent.
+    /// The records of the first outgoing parcel, once made, and how much of them has been sent.
+    sealed: Vec<u8>,
     sent: usize,
     /// A failed send clears the socket's error, so the error is kept here for the reader.
     send_error: Option<Errno>,
@@ -110,7 +110,7 @@ pub(crate) struct Connection {
 impl Connection {
     /// A connection that accepts frames of up to `longest` bytes.
     pub(crate) fn new(
-        socket: Descriptor,
+        (socket, cipher): (Descriptor, Cipher),
         local: bool,
         longest: usize,
         poller: &Poller,
@@ -121,7 +121,10 @@ impl Connection {
             socket,
             local,
             longest,
+            cipher,
             incoming: Vec::new(),
+            opened: Vec::new(),
+            sealed: Vec::new(),
             descriptors: VecDeque::new(),
             outgoing: VecDeque::new(),
             sent: 0,
@@ -154,12 +157,16 @@ impl Connection {
             if !self.local {
                 self.check_at.get_or_insert_with(|| Instant::now() + CHECK_INTERVAL);
             }
+            if self.sealed.is_empty() {
+                self.sealed = vec![0; cipher::sealed_bytes(parcel.bytes.len())];
+                self.cipher.sealer.seal(&parcel.bytes, &mut self.sealed);
+            }
             let descriptor = parcel.descriptor.as_deref().filter(|_| self.sent == 0);
-            match socket::send(&self.socket, &parcel.bytes[self.sent..], descriptor) {
-                Ok(count) if self.sent + count < parcel.bytes.len() => self.sent += count,
+            match socket::send(&self.socket, &self.sealed[self.sent..], descriptor) {
+                Ok(count) if self.sent + count < self.sealed.len() => self.sent += count,
                 Ok(_) => {
                     self.outgoing.pop_front();
-                    self.sent = 0;
+                    (self.sealed, self.sent) = (Vec::new(), 0);
                 }
                 Err(Errno::AGAIN) => return,
                 Err(Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) => {
@@ -216,30 +223,33 @@ impl Connection {
     }
 
     fn parse(&mut self, frames: &mut Vec<Received>) -> Result<(), End> {
-        let mut rest = self.incoming.as_slice();
-        while let Some((header, body)) = rest.split_first_chunk::<HEADER_BYTES>() {
-            if !checksum::is_sealed(header) {
-                return Err(End::Corrupt);
-            }
-            let [length, crc] = [0, 1].map(|index| u32::from_le_bytes(header.as_chunks().0[index]));
+        let mut used = 0;
+        while let Some(taken) = self
+            .cipher
+            .opener
+            .open(&self.incoming[used..], &mut self.opened)
+            .map_err(|_| End::Corrupt)?
+        {
+            used += taken;
+            // A frame starts with a record, and ends with one.
+            let (&header, body) = self.opened.split_first_chunk().ok_or(End::Garbled)?;
+            let length = u32::from_le_bytes(header);
             let len = (length & !WITH_DESCRIPTOR) as usize;
-            if len > self.longest {
+            if len > self.longest || body.len() > len {
                 return Err(End::Garbled);
             }
-            let Some((body, after)) = body.split_at_checked(len) else { break };
-            if crc32fast::hash(body) != crc {
-                return Err(End::Corrupt);
+            if body.len() == len {
+                let descriptor = match length & WITH_DESCRIPTOR {
+                    0 => None,
+                    _ => Some(self.descriptors.pop_front().ok_or(End::Garbled)?),
+                };
+                frames.push((Frame::decode(body).ok_or(End::Garbled)?, descriptor));
+                self.opened = Vec::new();
             }
-            let descriptor = match length & WITH_DESCRIPTOR {
-                0 => None,
-                _ => Some(self.descriptors.pop_front().ok_or(End::Garbled)?),
-            };
-            frames.push((Frame::decode(body).ok_or(End::Garbled)?, descriptor));
-            rest = after;
         }
-        match rest.len() {
-            0 => self.incoming = Vec::new(),
-            left => _ = self.incoming.drain(..self.incoming.len() - left),
+        match used == self.incoming.len() {
+            true => self.incoming = Vec::new(),
+            false => _ = self.incoming.drain(..used),
         }
         // At most the unfinished frame has a descriptor waiting.
         (self.descriptors.len() <= 1).then_some(()).ok_or(End::Garbled)

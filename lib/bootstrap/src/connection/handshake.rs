@@ -1,32 +1,37 @@
-//! The four messages by which both ends of a connection prove that they hold the same key.
+//! The handshake of every connection: Noise's `NNpsk0`, with the job's key as the pre-shared one.
 //!
-//! | From     | Message   | Holds                                                  |
-//! |----------|-----------|--------------------------------------------------------|
-//! | dialler  | hello     | wire version, purpose, a nonce, and a MAC of those     |
-//! | acceptor | challenge | wire version, a nonce, and a MAC of hello and both     |
-//! | dialler  | proof     | a MAC of hello and challenge                           |
-//! | acceptor | verdict   | whether it keeps the connection or already has one     |
+//! | From     | Message   | Holds                                                              |
+//! |----------|-----------|--------------------------------------------------------------------|
+//! | dialler  | hello     | the purpose in the clear, as the prologue; Noise's first message   |
+//! | acceptor | challenge | Noise's second message, with the acceptor's wire version           |
+//! | dialler  | proof     | an empty transport message                                         |
+//! | acceptor | verdict   | a transport message: whether it keeps the connection or has one    |
 //!
-//! The hello's own MAC could be replayed; it serves only to drop strangers at once. This layout
-//! never changes, so that two releases can always tell each other their versions. This module does
-//! no I/O.
+//! A hello could be replayed, so the acceptor believes only the proof. The purpose keeps its place
+//! and the hello its length in every release, so that a root can say which version a caller has.
+//! This module does no I/O.
 
 use postcard::fixint::le;
 use serde::{Deserialize, Serialize};
+use snow::{Builder, HandshakeState};
 
-use crate::{key::Key, wire};
+use crate::{
+    cipher::{Cipher, TAG_BYTES},
+    key::Key,
+    wire,
+};
 
 /// The version of everything that follows the handshake. Ranks must agree on it.
-pub(crate) const WIRE_VERSION: u32 = 5;
+pub(crate) const WIRE_VERSION: u32 = 6;
 
+const PROTOCOL: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 const MAGIC: [u8; 8] = *b"allfold\0";
-const MAC: usize = 32;
-
-pub(super) const HELLO: usize = 46 + MAC;
-pub(super) const CHALLENGE: usize = 20 + MAC;
-pub(super) const PROOF: usize = MAC;
-pub(super) const KEPT: u8 = 1;
-pub(super) const REDUNDANT: u8 = 2;
+const PROLOGUE: usize = 30;
+const PUBLIC_KEY: usize = 32;
+pub(super) const HELLO: usize = PROLOGUE + PUBLIC_KEY + TAG_BYTES;
+pub(super) const CHALLENGE: usize = PUBLIC_KEY + 4 + TAG_BYTES;
+pub(super) const PROOF: usize = TAG_BYTES;
+pub(super) const VERDICT: usize = 1 + TAG_BYTES;
 
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,111 +50,146 @@ pub(crate) struct Purpose {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Hello {
+struct Prologue {
     magic: [u8; 8],
     purpose: Purpose,
-    /// Whether the socket is a Unix one. Signing this keeps a relay from passing off a rank on
-    /// another host as a local one, which would be sent shared memory.
+    /// Whether the socket is a Unix one. This keeps a relay from passing off a rank on another host
+    /// as a local one, which would be sent shared memory.
     local: bool,
-    nonce: [u8; 16],
 }
 
-#[derive(Serialize, Deserialize)]
-struct Challenge {
-    #[serde(with = "le")]
-    version: u32,
-    nonce: [u8; 16],
+fn begin(key: &Key, prologue: &[u8], dials: bool) -> Result<HandshakeState, snow::Error> {
+    let builder = Builder::new(PROTOCOL.parse()?).prologue(prologue)?.psk(0, key.pre_shared())?;
+    if dials { builder.build_initiator() } else { builder.build_responder() }
 }
 
-fn with_mac<const N: usize>(body: &[u8], mac: blake3::Hash) -> [u8; N] {
-    [body, mac.as_bytes()].concat().try_into().expect("a handshake's messages have fixed sizes")
+/// The dialler's side, until the challenge has come.
+pub(super) struct Greeting {
+    state: Option<Box<HandshakeState>>,
+    pub(super) hello: [u8; HELLO],
 }
 
-pub(super) fn hello(key: &Key, purpose: Purpose, local: bool, nonce: [u8; 16]) -> [u8; HELLO] {
-    let body = wire::encode(&Hello { magic: MAGIC, purpose, local, nonce });
-    with_mac(&body, key.sign("hello", &[&body]))
+impl Greeting {
+    /// Fails only if the kernel gives no random bytes.
+    pub(super) fn new(key: &Key, purpose: Purpose, local: bool) -> Result<Self, snow::Error> {
+        let mut hello = [0; HELLO];
+        let (prologue, message) = hello.split_at_mut(PROLOGUE);
+        prologue.copy_from_slice(&wire::encode(&Prologue { magic: MAGIC, purpose, local }));
+        let mut state = begin(key, prologue, true)?;
+        state.write_message(&[], message)?;
+        Ok(Self { state: Some(Box::new(state)), hello })
+    }
+
+    /// The acceptor's wire version and the connection's cipher, if the acceptor holds the key.
+    pub(super) fn finish(&mut self, challenge: &[u8; CHALLENGE]) -> Option<(u32, Cipher)> {
+        let (mut state, mut version) = (self.state.take()?, [0; 4]);
+        state.read_message(challenge, &mut version).ok()?;
+        let cipher = Cipher::new(state.into_stateless_transport_mode().ok()?);
+        Some((u32::from_le_bytes(version), cipher))
+    }
 }
 
 /// What a hello claims, before it is checked.
 pub(super) fn claim(hello: &[u8; HELLO]) -> Option<Purpose> {
-    let Hello { magic, purpose, .. } = wire::decode(&hello[..HELLO - MAC])?;
+    let Prologue { magic, purpose, .. } = wire::decode(&hello[..PROLOGUE])?;
     (magic == MAGIC).then_some(purpose)
 }
 
-pub(super) fn is_genuine(key: &Key, hello: &[u8; HELLO], local: bool) -> bool {
-    let (body, mac) = hello.split_at(HELLO - MAC);
-    key.sign("hello", &[body]) == *mac
-        && wire::decode(body).is_some_and(|hello: Hello| hello.local == local)
-}
-
-pub(super) fn challenge(key: &Key, hello: &[u8; HELLO], nonce: [u8; 16]) -> [u8; CHALLENGE] {
-    let body = wire::encode(&Challenge { version: WIRE_VERSION, nonce });
-    with_mac(&body, key.sign("challenge", &[hello, &body]))
-}
-
-/// The acceptor's wire version, if the acceptor holds the key.
-pub(super) fn check_challenge(
+/// The challenge and the connection's cipher, if a holder of the key made this hello for this kind
+/// of socket. A stranger's hello is refused before any public-key arithmetic.
+pub(super) fn challenge(
     key: &Key,
     hello: &[u8; HELLO],
-    challenge: &[u8; CHALLENGE],
-) -> Option<u32> {
-    let (body, mac) = challenge.split_at(CHALLENGE - MAC);
-    let Challenge { version, .. } = wire::decode(body)?;
-    (key.sign("challenge", &[hello, body]) == *mac).then_some(version)
+    local: bool,
+) -> Option<([u8; CHALLENGE], Cipher)> {
+    let (prologue, message) = hello.split_at(PROLOGUE);
+    wire::decode(prologue).filter(|it: &Prologue| it.local == local)?;
+    let (mut state, mut challenge) = (begin(key, prologue, false).ok()?, [0; CHALLENGE]);
+    state.read_message(message, &mut []).ok()?;
+    state.write_message(&WIRE_VERSION.to_le_bytes(), &mut challenge).ok()?;
+    Some((challenge, Cipher::new(state.into_stateless_transport_mode().ok()?)))
 }
 
-pub(super) fn proof(key: &Key, hello: &[u8; HELLO], challenge: &[u8; CHALLENGE]) -> blake3::Hash {
-    key.sign("proof", &[hello, challenge])
+pub(super) fn proof(cipher: &mut Cipher) -> [u8; PROOF] {
+    let mut proof = [0; PROOF];
+    cipher.sealer.seal_message(&[], &mut proof);
+    proof
+}
+
+pub(super) fn is_proved(cipher: &mut Cipher, proof: &[u8; PROOF]) -> bool {
+    cipher.opener.open_message(proof, &mut []).is_ok()
+}
+
+pub(super) fn verdict(cipher: &mut Cipher, keeps: bool) -> [u8; VERDICT] {
+    let mut verdict = [0; VERDICT];
+    cipher.sealer.seal_message(&[keeps.into()], &mut verdict);
+    verdict
+}
+
+/// `None` if the verdict was altered on its way.
+pub(super) fn is_kept(cipher: &mut Cipher, verdict: &[u8; VERDICT]) -> Option<bool> {
+    let mut keeps = [0];
+    cipher.opener.open_message(verdict, &mut keeps).ok().map(|()| keeps == [1])
+}
+
+/// The ciphers of a dialler and of its acceptor.
+#[cfg(test)]
+pub(crate) fn paired_ciphers() -> [Cipher; 2] {
+    let key = Key::from_secret(b"ours");
+    let mut greeting = Greeting::new(&key, tests::PURPOSE, true).unwrap();
+    let (challenge, theirs) = challenge(&key, &greeting.hello, true).unwrap();
+    [greeting.finish(&challenge).unwrap().1, theirs]
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const PURPOSE: Purpose = Purpose { version: 7, job: 1 << 40, from: 3, to: 5, class: 2 };
+    pub(super) const PURPOSE: Purpose =
+        Purpose { version: 7, job: 1 << 40, from: 3, to: 5, class: 2 };
+
+    fn flipped<const N: usize>(mut bytes: [u8; N], bit: usize) -> [u8; N] {
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        bytes
+    }
 
     #[test]
     fn only_the_key_passes_and_no_bit_can_be_changed() {
         let (key, other) = (Key::from_secret(b"ours"), Key::from_secret(b"theirs"));
-        let hello = hello(&key, PURPOSE, false, [1; 16]);
-        let challenge = challenge(&key, &hello, [2; 16]);
+        let greet = || Greeting::new(&key, PURPOSE, false).unwrap();
+        let hello = greet().hello;
         assert_eq!(claim(&hello), Some(PURPOSE));
-        assert!(is_genuine(&key, &hello, false));
-        assert!(!is_genuine(&key, &hello, true), "relayed from TCP to a local socket");
-        assert!(!is_genuine(&other, &hello, false));
-        assert_eq!(check_challenge(&key, &hello, &challenge), Some(WIRE_VERSION));
-        assert_eq!(check_challenge(&other, &hello, &challenge), None);
-        assert_ne!(proof(&key, &hello, &challenge), proof(&other, &hello, &challenge));
+        assert!(challenge(&key, &hello, false).is_some());
+        assert!(challenge(&key, &hello, true).is_none(), "relayed from TCP to a local socket");
+        assert!(challenge(&other, &hello, false).is_none());
         for bit in 0..HELLO * 8 {
-            let mut changed = hello;
-            changed[bit / 8] ^= 1 << (bit % 8);
-            assert!(!is_genuine(&key, &changed, false), "bit {bit}");
+            assert!(challenge(&key, &flipped(hello, bit), false).is_none(), "bit {bit}");
         }
         for bit in 0..CHALLENGE * 8 {
-            let mut changed = challenge;
-            changed[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(check_challenge(&key, &hello, &changed), None, "bit {bit}");
+            let mut greeting = greet();
+            let (challenge, _) = challenge(&key, &greeting.hello, false).unwrap();
+            assert!(greeting.finish(&flipped(challenge, bit)).is_none(), "bit {bit}");
         }
     }
 
     #[test]
-    fn the_messages_have_the_layout_that_every_release_reads() {
-        let key = Key::from_secret(b"ours");
+    fn a_hello_starts_as_in_every_release() {
         let purpose = [7, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 3, 0, 0, 0, 5, 0, 0, 0, 2];
-        let body = [&b"allfold\0"[..], &purpose, &[1], &[8; 16]].concat();
-        let hello = hello(&key, PURPOSE, true, [8; 16]);
-        assert_eq!(hello, with_mac(&body, key.sign("hello", &[&body])));
-        let body = [&WIRE_VERSION.to_le_bytes()[..], &[9; 16]].concat();
-        let expected = with_mac(&body, key.sign("challenge", &[&hello, &body]));
-        assert_eq!(challenge(&key, &hello, [9; 16]), expected);
+        let hello = Greeting::new(&Key::from_secret(b"ours"), PURPOSE, true).unwrap().hello;
+        assert_eq!(hello[..PROLOGUE], [&b"allfold\0"[..], &purpose, &[1]].concat());
+        assert_eq!((HELLO, CHALLENGE), (78, 52));
     }
 
     #[test]
     fn a_recording_is_useless_to_either_side() {
         let key = Key::from_secret(b"ours");
-        let [old, new] = [1, 2].map(|nonce| hello(&key, PURPOSE, true, [nonce; 16]));
-        let [recorded, fresh] = [3, 4].map(|nonce| challenge(&key, &old, [nonce; 16]));
-        assert_eq!(check_challenge(&key, &new, &recorded), None);
-        assert_ne!(proof(&key, &old, &recorded), proof(&key, &old, &fresh));
+        let [mut old, mut new] = [(); 2].map(|()| Greeting::new(&key, PURPOSE, true).unwrap());
+        let [(recorded, mut first), (_, mut second)] =
+            [(); 2].map(|()| challenge(&key, &old.hello, true).unwrap());
+        assert!(new.finish(&recorded).is_none());
+        let (version, mut cipher) = old.finish(&recorded).unwrap();
+        let proof = proof(&mut cipher);
+        assert!(version == WIRE_VERSION && is_proved(&mut first, &proof));
+        assert!(!is_proved(&mut second, &proof));
     }
 }

@@ -9,6 +9,7 @@ use allfold_os::Descriptor;
 use super::{CONTROL, Control, Neighbour, peer_status::CLASSES};
 use crate::{
     Cause, Error,
+    cipher::Cipher,
     connection::{
         Address, Arrival, Connection, Dial, Dialled, Purpose, Report, Token, WIRE_VERSION,
     },
@@ -135,11 +136,11 @@ impl Control {
         self.act_on_departure(peer);
     }
 
-    fn install(&mut self, peer: u32, class: u8, socket: Descriptor, local: bool) {
+    fn install(&mut self, peer: u32, class: u8, socket: (Descriptor, Cipher), local: bool) {
         let setup = &self.setup;
         if class != CONTROL {
-            setup.poller.forget(&socket);
-            super::data_sockets::widen(&socket);
+            setup.poller.forget(&socket.0);
+            super::data_sockets::widen(&socket.0);
             // After an abort the socket is closed here, for the reason given at
             // `close_untaken_connections`.
             self.data_connections.insert((peer, class), (!self.aborted).then_some(socket));
@@ -176,7 +177,7 @@ impl Control {
         }
     }
 
-    pub(crate) fn take_connection(&mut self, peer: u32, class: u8) -> Option<Descriptor> {
+    pub(crate) fn take_connection(&mut self, peer: u32, class: u8) -> Option<(Descriptor, Cipher)> {
         let socket = self.data_connections.get_mut(&(peer, class))?.take()?;
         self.setup.peer_status.post_connection(peer, class, false);
         Some(socket)

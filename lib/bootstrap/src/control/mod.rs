@@ -31,6 +31,7 @@ use allfold_os::Descriptor;
 use crate::{
     Cause, Error, Failure, Family, Interface, Topic,
     card::Card,
+    cipher::Cipher,
     connection::{Acceptor, Connection, Dial, End, Parcel, Poller, Token, earliest},
     frame::{Departure, Frame, Part},
     key::Key,
@@ -85,7 +86,7 @@ pub(crate) struct Control {
     unsent: HashMap<u32, Vec<Parcel>>,
     dials: HashMap<(u32, u8), Dial>,
     /// Every data connection that was made; `None` once it has been taken or closed.
-    data_connections: HashMap<(u32, u8), Option<Descriptor>>,
+    data_connections: HashMap<(u32, u8), Option<(Descriptor, Cipher)>>,
     data_sockets: data_sockets::DataSockets,
     /// Whether this rank has aborted, so that no worker will take a data connection any more.
     aborted: bool,
@@ -263,7 +264,7 @@ impl Control {
         }
         if let Some(End::Corrupt) = end {
             // The frame's content is lost, so the job cannot go on. The peer hears of this too.
-            self.fail(self.lost_connection(peer, crate::checksum::MISMATCH));
+            self.fail(self.lost_connection(peer, crate::cipher::FORGED));
         }
         if let Some(end @ End::Silent) = &end
             && self.neighbours.contains_key(&peer)

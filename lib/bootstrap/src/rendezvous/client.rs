@@ -103,6 +103,8 @@ impl Client<'_> {
                     "; if that is this job's rank 0, {SECRET_ADVICE}, and install the same release \
                      of allfold everywhere"
                 );
+            } else if stranger {
+                tried += "; check that all ranks have the same release of allfold";
             }
             if self.is_overdue() {
                 let message =

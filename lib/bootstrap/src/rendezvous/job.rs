@@ -157,7 +157,7 @@ impl Job {
     }
 
     /// Warns of a caller with another wire version that could not prove the key. Releases may
-    /// derive an agreed id's key differently. The claim is unproved, so it must not fail the job.
+    /// differ in their handshakes. The claim is unproved, so it must not fail the job.
     pub(super) fn note_other_release(&mut self, rank: u32, version: u32) {
         self.other_release.get_or_insert_with(|| {
             let clash = versions(version, WIRE_VERSION);

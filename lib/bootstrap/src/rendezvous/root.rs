@@ -254,14 +254,19 @@ impl State {
             (Token::Connection(number), _) => return self.hear(number),
             _ => Ok(()),
         };
-        if let Some(claim) = self.acceptor.as_mut().and_then(Acceptor::take_refused)
-            && let Secrets::Agreed(id) = &self.secrets
-            && let Some(job) = self.jobs.get_mut(&id.job())
-        {
-            if claim.version != WIRE_VERSION {
-                job.note_other_release(claim.from, claim.version);
-            } else if claim.job == id.job() && id.has_implicit_secret() {
-                job.note_refusal(claim.from);
+        if let Some(claim) = self.acceptor.as_mut().and_then(Acceptor::take_refused) {
+            let agreed = if let Secrets::Agreed(id) = &self.secrets { Some(id) } else { None };
+            match self.jobs.get_mut(&agreed.map_or(claim.job, UniqueId::job)) {
+                Some(job) if claim.version != WIRE_VERSION => {
+                    job.note_other_release(claim.from, claim.version)
+                }
+                Some(job)
+                    if agreed
+                        .is_some_and(|id| claim.job == id.job() && id.has_implicit_secret()) =>
+                {
+                    job.note_refusal(claim.from)
+                }
+                _ => {}
             }
         }
         match outcome {

@@ -160,7 +160,9 @@ fn connect(
     loop {
         shared.for_thread.clear();
         for &(peer, path) in peers {
-            let Some(socket) = bootstrap.take_connection(peer, class as u8).map(Socket) else {
+            let Some(socket) =
+                bootstrap.take_connection(peer, class as u8).map(|(it, _)| Socket(it))
+            else {
                 continue;
             };
             shared.met[peer as usize].store(true, Relaxed);

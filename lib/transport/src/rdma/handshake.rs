@@ -8,11 +8,10 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 
-use allfold_bootstrap::{
-    checksum::{self, SEAL_BYTES},
-    wire,
-};
+use allfold_bootstrap::wire;
 use serde::{Deserialize, Serialize};
+
+use crate::checksum::{self, SEAL_BYTES};
 
 /// A frame is a [`Kind`] and a body, padding, and a CRC. Its length is fixed, so that neither end
 /// reads beyond the other's last frame.

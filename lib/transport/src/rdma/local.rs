@@ -30,6 +30,9 @@ impl LocalPort {
         needed: bool,
     ) -> Result<Self, String> {
         let (rank, config) = (bootstrap.rank(), bootstrap.config());
+        if config.encryption.is_some() {
+            return Err("the job encrypts its data, which an RDMA adapter would not".into());
+        }
         if !needed || !config.transports.rdma {
             return Err("it is turned off by ALLFOLD_TRANSPORT, NCCL_NET or NCCL_IB_DISABLE".into());
         }

@@ -15,7 +15,10 @@ use rustix::{
     net::{RecvFlags, recv},
 };
 
-use super::frame::{Decoder, Stream};
+use super::{
+    encryption::Decrypting,
+    frame::{Decoder, Stream},
+};
 
 impl Stream for &Descriptor {
     fn read(&mut self, buffers: [&mut [MaybeUninit<u8>]; 2]) -> io::Result<usize> {
@@ -41,9 +44,26 @@ impl Stream for &Descriptor {
     }
 }
 
+/// A socket as the decoder sees it.
+pub(super) struct Source<'a> {
+    pub(super) socket: &'a Descriptor,
+    pub(super) decrypting: Option<&'a mut Decrypting>,
+}
+
+impl Stream for Source<'_> {
+    #[inline]
+    fn read(&mut self, buffers: [&mut [MaybeUninit<u8>]; 2]) -> io::Result<usize> {
+        match &mut self.decrypting {
+            None => self.socket.read(buffers),
+            Some(decrypting) => decrypting.read(&mut self.socket, buffers),
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Incoming {
     pub(super) socket: Option<Arc<Descriptor>>,
+    pub(super) decrypting: Option<Decrypting>,
     pub(super) decoder: Decoder,
     /// Whether the last attempt to get a message failed, so that a sleeper wants to hear of bytes.
     pub(super) wanted: bool,

@@ -8,6 +8,7 @@
 //! A put is a frame that names its target. The kernel copies its payload from the sender's region,
 //! and into the receiver's region when the receiver reads the socket.
 
+mod encryption;
 mod frame;
 mod incoming;
 mod outgoing;
@@ -23,10 +24,11 @@ use std::{
     sync::Arc,
 };
 
-use allfold_bootstrap::{Bootstrap, Error, Failure, Result, TrafficClass};
+use allfold_bootstrap::{Bootstrap, Error, Failure, Result, TrafficClass, cipher::Cipher};
 use allfold_os::{Descriptor, SharedMemory};
+use encryption::{Decrypting, Encrypting};
 use frame::Decoder;
-use incoming::Incoming;
+use incoming::{Incoming, Source};
 use outgoing::Outgoing;
 use readiness::Readiness;
 
@@ -39,10 +41,19 @@ use crate::{
     verdict,
 };
 
-#[derive(Default)]
 struct TcpEndpoint {
     incoming: Incoming,
     outgoing: Outgoing,
+}
+
+impl TcpEndpoint {
+    fn of<'a>(place: &'a mut Option<Box<Self>>, bootstrap: &Bootstrap) -> &'a mut Self {
+        place.get_or_insert_with(|| {
+            let mut outgoing = Outgoing::default();
+            outgoing.encrypting = bootstrap.config().encryption.map(|_| Encrypting::default());
+            Box::new(Self { incoming: Incoming::default(), outgoing })
+        })
+    }
 }
 
 pub(crate) struct Tcp {
@@ -77,7 +88,8 @@ impl Tcp {
 
     /// Takes over a peer from another transport, with the first connection of the traffic class.
     pub(crate) fn adopt(&mut self, peer: u32, socket: Descriptor) {
-        self.install(peer, self.class as u8, socket);
+        assert!(self.bootstrap.config().encryption.is_none(), "a job that encrypts has no RDMA");
+        self.install(peer, self.class as u8, socket, None);
         self.peers.push(peer);
         // The set is made anew on demand, and then counts every peer as ready.
         self.readiness = None;
@@ -107,30 +119,38 @@ impl Tcp {
     }
 
     #[cold]
-    fn install(&mut self, peer: u32, number: u8, socket: Descriptor) {
+    fn install(&mut self, peer: u32, number: u8, socket: Descriptor, cipher: Option<Cipher>) {
         let (numbers, socket) =
             (self.numbers(peer), self.bootstrap.watch_connection(peer, self.class, socket));
         let TcpEndpoint { incoming, outgoing } =
-            &mut **self.endpoints[peer as usize].get_or_insert_default();
-        for (place, its) in [&mut incoming.socket, &mut outgoing.socket].into_iter().zip(numbers) {
-            if its == number {
-                *place = Some(Arc::clone(&socket));
-            }
+            TcpEndpoint::of(&mut self.endpoints[peer as usize], &self.bootstrap);
+        let (sealer, opener) = cipher.map(|it| (it.sealer, it.opener)).unzip();
+        if numbers[0] == number {
+            (incoming.socket, incoming.decrypting) =
+                (Some(Arc::clone(&socket)), opener.map(Decrypting::new));
+        }
+        if numbers[1] == number {
+            (outgoing.socket, outgoing.encrypting) = (Some(socket), sealer.map(Encrypting::new));
         }
     }
 
     /// Takes the connections to `peer` that the control thread has made since the last look.
     fn collect(&mut self, peer: u32) {
         for number in self.numbers(peer) {
-            if let Some(socket) = self.bootstrap.take_connection(peer, number) {
-                self.install(peer, number, socket);
+            if let Some((socket, cipher)) = self.bootstrap.take_connection(peer, number) {
+                self.install(
+                    peer,
+                    number,
+                    socket,
+                    self.bootstrap.config().encryption.and(Some(cipher)),
+                );
             }
         }
     }
 
     fn endpoint(&mut self, peer: u32) -> &mut TcpEndpoint {
         self.collect(peer);
-        self.endpoints[peer as usize].get_or_insert_default()
+        TcpEndpoint::of(&mut self.endpoints[peer as usize], &self.bootstrap)
     }
 
     fn existing(&self, peer: u32) -> Option<&TcpEndpoint> {
@@ -176,14 +196,16 @@ impl Tcp {
     fn read(
         &mut self,
         peer: u32,
-        attempt: impl FnOnce(&mut Decoder, &mut &Descriptor, &Regions) -> io::Result<bool>,
+        attempt: impl FnOnce(&mut Decoder, &mut Source, &Regions) -> io::Result<bool>,
     ) -> Outcome<bool> {
         let has_left = self.bootstrap.has_left(peer);
         self.collect(peer);
-        let incoming = &mut self.endpoints[peer as usize].get_or_insert_default().incoming;
+        let incoming =
+            &mut TcpEndpoint::of(&mut self.endpoints[peer as usize], &self.bootstrap).incoming;
         let result = match incoming.socket.as_deref() {
             Some(socket) if incoming.ended.is_none() => {
-                attempt(&mut incoming.decoder, &mut { socket }, &self.regions)
+                let decrypting = incoming.decrypting.as_mut();
+                attempt(&mut incoming.decoder, &mut Source { socket, decrypting }, &self.regions)
             }
             _ => Ok(false),
         };

@@ -14,7 +14,7 @@ use std::{
     sync::Arc,
 };
 
-use allfold_bootstrap::{Outflow, set_option};
+use allfold_bootstrap::{Outflow, cipher::sealed_bytes, set_option};
 use allfold_os::Descriptor;
 use rustix::{
     io::{Errno, retry_on_intr},
@@ -22,6 +22,7 @@ use rustix::{
 };
 
 use super::{
+    encryption::Encrypting,
     frame::{Frame, MOST_OVERHEAD},
     queue::{LINE, Queue},
 };
@@ -39,11 +40,14 @@ enum Unsent {
     Copied(Queue),
     /// A frame whose payload is stable, and how many of its bytes the socket has taken.
     InPlace(Frame<'static>, usize),
+    /// The records of an encrypted frame.
+    Sealed(Queue),
 }
 
 #[derive(Default)]
 pub(super) struct Outgoing {
     pub(super) socket: Option<Arc<Descriptor>>,
+    pub(super) encrypting: Option<Encrypting>,
     pub(super) dialled: bool,
     /// Whether something that was refused has become possible since a sleeper cleared this.
     pub(super) drained: bool,
@@ -118,11 +122,12 @@ impl Outgoing {
         // SAFETY: the caller's promise. The frame outlives this call only if the payload is stable.
         let frame = Frame::new(header, target, unsafe { &*payload }, !joins);
         let parts = frame.parts();
-        self.end += frame.bytes() as u64;
+        let encrypts = self.encrypting.is_some();
+        self.end += if encrypts { sealed_bytes(frame.bytes()) } else { frame.bytes() } as u64;
         if terms != Terms::Dispensable {
             self.needed = self.end;
         }
-        let written = if self.has_backlog() {
+        let written = if self.has_backlog() || encrypts {
             0
         } else if joins {
             let (mut joined, mut end) = ([0; JOIN_UP_TO + MOST_OVERHEAD], 0);
@@ -142,6 +147,9 @@ impl Outgoing {
                 _ => Unsent::Copied(self.copy_rest(&frame, written)?),
             };
             self.backlog.push_back(unsent);
+            if encrypts {
+                self.drain()?;
+            }
         }
         Ok(self.needed)
     }
@@ -158,9 +166,11 @@ impl Outgoing {
     /// Gives the socket what it takes of the backlog.
     #[inline]
     pub(super) fn drain(&mut self) -> io::Result<()> {
-        while let Some(oldest) = self.backlog.front() {
-            let count = match oldest {
-                Unsent::Copied(queue) => self.write(&[IoSlice::new(queue.bytes())]),
+        while self.has_backlog() && self.seal_oldest()? {
+            let count = match &self.backlog[0] {
+                Unsent::Copied(queue) | Unsent::Sealed(queue) => {
+                    self.write(&[IoSlice::new(queue.bytes())])
+                }
                 Unsent::InPlace(frame, written) => {
                     self.write(&rest(frame, *written).map(IoSlice::new))
                 }
@@ -168,7 +178,7 @@ impl Outgoing {
             self.taken += count as u64;
             self.drained |= count > 0;
             let is_written = match &mut self.backlog[0] {
-                Unsent::Copied(queue) => {
+                Unsent::Copied(queue) | Unsent::Sealed(queue) => {
                     queue.skip(count);
                     queue.bytes().is_empty()
                 }
@@ -180,11 +190,32 @@ impl Outgoing {
             if !is_written {
                 break;
             }
-            if let Some(Unsent::Copied(queue)) = self.backlog.pop_front() {
+            if let Some(Unsent::Copied(queue) | Unsent::Sealed(queue)) = self.backlog.pop_front() {
                 self.spare.push(queue);
             }
         }
         Ok(())
+    }
+
+    /// Encrypts the oldest frame of the backlog if that is due, and says whether it may be written.
+    fn seal_oldest(&mut self) -> io::Result<bool> {
+        let Some(encrypting) = &mut self.encrypting else { return Ok(true) };
+        let parts = match &self.backlog[0] {
+            Unsent::Sealed(_) => return Ok(true),
+            Unsent::Copied(queue) => [queue.bytes(), &[], &[]],
+            Unsent::InPlace(frame, _) => frame.parts(),
+        };
+        let mut sealed = self.spare.pop().unwrap_or_default();
+        if !encrypting.seal(parts, &mut sealed)? {
+            return Ok(false);
+        }
+        if let Unsent::Copied(mut plain) =
+            std::mem::replace(&mut self.backlog[0], Unsent::Sealed(sealed))
+        {
+            plain.skip(plain.bytes().len());
+            self.spare.push(plain);
+        }
+        Ok(true)
     }
 
     /// Drains the backlog, and asks for the peer's window if its known end falls short of `mark`.

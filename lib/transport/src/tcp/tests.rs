@@ -7,11 +7,11 @@ use std::{
     time::Duration,
 };
 
-use allfold_bootstrap::{Bootstrap, Cancel, Config, TrafficClass, UniqueId, checksum::MISMATCH};
+use allfold_bootstrap::{Bootstrap, Cancel, Config, TrafficClass, UniqueId};
 use allfold_os::Descriptor;
 use allfold_test_kit::eventually;
 
-use crate::{Header, Outcome, Payload, Worker};
+use crate::{Header, Outcome, Payload, Worker, checksum::MISMATCH};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const HEADER: Header = Header { fingerprint: [3, 4], tag: 5 };

@@ -16,12 +16,12 @@ use std::{
     slice,
 };
 
-use allfold_bootstrap::checksum::{self, SEAL_BYTES};
 use crc32fast::Hasher;
 
 use super::queue::{LINE, Queue};
 use crate::{
     Envelope, Header, MAX_MESSAGE, Message,
+    checksum::{self, SEAL_BYTES},
     region::{Regions, Target},
 };
 
