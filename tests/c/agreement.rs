@@ -19,7 +19,7 @@ same_constants! {
     ncclNumTypes
     ncclScalarHostImmediate NCCL_API_MAGIC NCCL_SPLIT_NOCOLOR NCCL_SHRINK_DEFAULT NCCL_SHRINK_ABORT
     NCCL_REVOKE_DEFAULT NCCL_SUSPEND_MEM ncclStatGpuMemSuspend ncclStatGpuMemSuspended
-    ncclStatGpuMemPersist ncclStatGpuMemTotal
+    ncclStatGpuMemPersist ncclStatGpuMemTotal NCCL_ENCRYPTION_MODE_NONE NCCL_ENCRYPTION_MODE_PSK
 }
 
 // bindgen cannot work out INT_MIN. The C scenarios would fail if the library took it for a value.
@@ -35,7 +35,7 @@ macro_rules! same_layouts {
 
 same_layouts! {
     ncclResult_t {} ncclDataType_t {} ncclRedOp_t {} ncclScalarResidence_t {}
-    ncclComm_t {} ncclWindow_t {} cudaStream_t {} ncclCommMemStat_t {}
+    ncclComm_t {} ncclWindow_t {} cudaStream_t {} ncclCommMemStat_t {} ncclParamHandle_t {}
     allfoldDataType_t {} allfoldRedOp_t {}
     ncclUniqueId { internal }
     ncclConfig_t {
@@ -47,6 +47,7 @@ same_layouts! {
         forceAlgSelection CTAPolicy userProfilerTag launchCompletionEvent
     }
     ncclSimInfo_t { size magic version estimatedTime }
+    ncclEncryptionConfig_t { size magic version mode psk }
 }
 
 // The table of exports spells its types with their C names, which here mean the headers' own.

@@ -69,7 +69,10 @@ scenarios! {
     a_suspended_communicator_refuses_calls_until_it_resumes: "shm";
     revoking_ends_a_stuck_call_and_leaves_the_handle: "shm" "tcp";
     properties_and_teams_offer_no_device_api: "shm";
-    a_process_that_asks_for_encryption_sends_nothing: "shm";
+    encryption_needs_one_key_and_a_refusal_sends_nothing: "tcp";
+    one_thread_grows_a_communicator_with_an_id_that_serves_once: "shm" "tcp";
+    parameters_are_the_settings: "shm";
+    a_simulated_group_takes_longer_with_more_bytes: "shm" "tcp";
 }
 
 #[test]

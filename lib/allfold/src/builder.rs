@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use allfold_bootstrap::Encryption;
+
 use crate::Network;
 
 /// Choices for a new [`Communicator`](crate::Communicator). They win over the
@@ -20,8 +22,12 @@ pub struct Builder {
     pub(crate) timeout: Option<Option<Duration>>,
     pub(crate) max_blocks: Option<u32>,
     pub(crate) network: Option<Network>,
+    pub(crate) encryption: Option<Encryption>,
     pub(crate) nccl_rules: bool,
     pub(crate) one_machine: bool,
+    /// Whether all the first ranks are in this process. Those that are added later need not be.
+    pub(crate) one_process: bool,
+    pub(crate) name: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +57,12 @@ impl Builder {
         self
     }
 
+    /// What `allfold status` and timelines call the communicator.
+    pub fn name(mut self, name: &str) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
     /// The most thread blocks that one GPU kernel uses.
     pub fn max_blocks(mut self, blocks: u32) -> Self {
         self.max_blocks = Some(blocks.max(1));
@@ -63,6 +75,13 @@ impl Builder {
         self
     }
 
+    /// Encrypts the data that crosses TCP, and uses no RDMA. Every rank gives the same `key`, which
+    /// connections then need as well as the job's secret. It may be empty.
+    pub fn encrypt(mut self, key: &[u8]) -> Self {
+        self.encryption = Some(Encryption::new(key));
+        self
+    }
+
     /// Behaves as NCCL's clients expect. Calls have no timeout unless one is set. After a GPU call
     /// fails, its stream stays blocked until the caller has been handed the error or has aborted.
     pub fn nccl_rules(mut self) -> Self {
@@ -71,7 +90,7 @@ impl Builder {
     }
 
     /// Says that all ranks are on this machine, so that nothing listens beyond loopback even while
-    /// they join.
+    /// they join, or when the communicator grows.
     pub fn one_machine(mut self) -> Self {
         self.one_machine = true;
         self

@@ -6,6 +6,7 @@ use std::{
     mem::{self, ManuallyDrop},
     sync::Arc,
     thread,
+    time::{Duration, Instant},
 };
 
 use crate::{Result, lineage::Parent, log, recipe::Recipe, state::State, watch::Watcher};
@@ -72,6 +73,17 @@ impl Communicator {
         }
     }
 
+    /// [Aborts](Self::abort), and gives its kernels half a second to end. The communicator can then
+    /// still be split, shrunk, grown or recovered.
+    pub fn revoke(&self) {
+        self.abort();
+        let start = Instant::now();
+        // They may be queued behind other work that is stuck. Whenever they run, they end at once.
+        while !self.state.is_idle() && start.elapsed() < Duration::from_millis(500) {
+            thread::sleep(Duration::from_micros(100));
+        }
+    }
+
     /// Lets [`shrink`](Self::shrink) and [`recover`](Self::recover) go on where they would give
     /// [`NoQuorum`](crate::Error::NoQuorum). The caller then makes sure that no other ranks do.
     pub fn overrule_quorum(&self) {
@@ -99,7 +111,10 @@ impl Drop for Communicator {
         // A failure has been printed if it touched GPU work, and there is nobody to return it to.
         let _ = self.wait();
         if let Err(error) = self.state.settle() {
-            log::print_always(&format!("rank {}: {error}", self.state.rank()));
+            log::print_always(
+                tracing::Level::ERROR,
+                &format!("rank {}: {error}", self.state.rank()),
+            );
         }
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.watcher) };

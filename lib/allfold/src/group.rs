@@ -3,11 +3,12 @@
 //! Nothing starts before `run`, which returns only when it has finished with every host buffer. So
 //! a group that is dropped or leaked has touched nothing, and soundness needs no destructor.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
+use allfold_plan::Call;
 use cudarc::driver::CudaStream;
 
-use crate::{Communicator, Result, calls, operation::Operation};
+use crate::{Communicator, Result, backend::Memory, calls, operation::Operation};
 
 /// Calls, on one communicator or several, that advance together so that none waits for another.
 ///
@@ -49,10 +50,19 @@ impl<'a> Group<'a> {
 
     /// Queues the GPU calls, then runs the host calls to their end.
     pub fn run(self) -> Result<()> {
-        let calls = self.operations.iter().map(|(on, it)| (*on, it.call, it.memory));
         // SAFETY: each operation borrows buffers of the right lengths. The host calls are over on
         // return, and the borrows order a GPU buffer's later uses after its call.
-        unsafe { calls::run_group(&calls.collect::<Vec<_>>()) }
+        unsafe { calls::run_group(&self.calls()) }
+    }
+
+    /// How long the cost model expects the group to take, once every rank has started it.
+    pub fn estimate(&self) -> Result<Duration> {
+        // SAFETY: each operation keeps its lists.
+        unsafe { calls::estimate(&self.calls()) }
+    }
+
+    fn calls(&self) -> Vec<(&'a Communicator, Call, Memory)> {
+        self.operations.iter().map(|(on, it)| (*on, it.call, it.memory)).collect()
     }
 
     pub(crate) fn stream(&self) -> Option<&'a CudaStream> {

@@ -52,12 +52,12 @@ pub(crate) fn scoped<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Prints to standard error, and to the log's file, whatever the level and the subscriber.
-pub(crate) fn print_always(text: &str) {
+pub(crate) fn print_always(level: Level, text: &str) {
     let printer = PRINTER.get().and_then(Dispatch::downcast_ref::<Printer>);
     if let Some(file) = printer.and_then(|printer| printer.file.as_ref()) {
-        print(Some(file), Level::ERROR, text);
+        print(Some(file), level, text);
     }
-    print(None, Level::ERROR, text);
+    print(None, level, text);
 }
 
 fn start(settings: &Settings) -> Dispatch {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use allfold_bootstrap::Encryption;
 use allfold_cuda::Gpu;
 use allfold_os::above_standard_streams;
 
@@ -38,6 +39,12 @@ pub(crate) struct Recipe {
     /// Whether a builder chose the timeout, so that the setting does not apply.
     has_own_timeout: bool,
     nccl_rules: bool,
+    /// Whether a builder said that all ranks are on this machine, as opposed to their being found so.
+    keeps_to_one_machine: bool,
+    /// Children do not inherit it.
+    pub(crate) name: Option<String>,
+    /// Which of its process's ranks this is, in the communicator that it descends from.
+    pub(crate) thread: Option<u32>,
 }
 
 impl Recipe {
@@ -47,6 +54,9 @@ impl Recipe {
             gpu: None,
             has_own_timeout: false,
             nccl_rules: false,
+            keeps_to_one_machine: false,
+            name: None,
+            thread: None,
         }
         .with(builder)
     }
@@ -57,8 +67,11 @@ impl Recipe {
         self.has_own_timeout |= builder.timeout.is_some();
         self.values.max_blocks = builder.max_blocks.or(self.values.max_blocks);
         self.values.chosen_network = builder.network.or(self.values.chosen_network);
+        self.values.chosen_encryption = builder.encryption.or(self.values.chosen_encryption);
         self.nccl_rules |= builder.nccl_rules;
-        if builder.one_machine {
+        self.keeps_to_one_machine |= builder.one_machine;
+        self.name = builder.name.clone();
+        if builder.one_machine || builder.one_process {
             (self.values.one_machine, self.values.interfaces) = (true, None);
         }
         self.gpu = match (builder.gpu, self.gpu) {
@@ -68,6 +81,15 @@ impl Recipe {
             (Some(GpuChoice::Current), None) => above_standard_streams(Gpu::current)?,
             (_, inherited) => inherited,
         };
+        Ok(self)
+    }
+
+    /// This recipe, for a communicator that ranks on other machines may join.
+    pub(crate) fn opened(mut self) -> Result<Self> {
+        if !self.keeps_to_one_machine {
+            self.values.one_machine = false;
+            self.values.interfaces = log::load_settings()?.values.interfaces;
+        }
         Ok(self)
     }
 
@@ -98,6 +120,8 @@ pub(crate) fn net_config(values: &Values) -> allfold_bootstrap::Config {
     let network = values.network.or(values.chosen_network);
     config.transports.tcp &= network != Some(Network::Ib);
     config.transports.rdma &= values.ib_disable != Some(true) && network != Some(Network::Socket);
+    let by_setting = (values.encrypt == Some(true)).then(|| Encryption::new(&[]));
+    config.encryption = values.chosen_encryption.or(by_setting);
     config.interfaces = values.interfaces.clone().unwrap_or_default();
     config.family = values.family.unwrap_or_default();
     config.one_host = values.one_machine;

@@ -4,7 +4,10 @@
 //! place that stops the backends because of it.
 
 use std::{
-    sync::{Mutex, OnceLock},
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -29,6 +32,7 @@ pub(crate) struct State {
     bootstrap: Bootstrap,
     timeouts: Mutex<Timeouts>,
     error: OnceLock<Error>,
+    is_aborted: AtomicBool,
 }
 
 impl AsRef<Executor> for State {
@@ -40,7 +44,15 @@ impl AsRef<Executor> for State {
 impl State {
     pub(crate) fn new(bootstrap: Bootstrap, backends: Backends, timeouts: Timeouts) -> Self {
         let (rank, size) = (bootstrap.rank(), bootstrap.size());
-        Self { rank, size, backends, bootstrap, timeouts: timeouts.into(), error: OnceLock::new() }
+        Self {
+            rank,
+            size,
+            backends,
+            bootstrap,
+            timeouts: timeouts.into(),
+            error: OnceLock::new(),
+            is_aborted: false.into(),
+        }
     }
 
     #[inline]
@@ -105,7 +117,7 @@ impl State {
             let error = self.explain(failure);
             // A GPU call has returned before it can fail, and some callers never ask.
             if error != Error::Aborted && self.gpu().is_some_and(Engine::has_launched) {
-                log::print_always(&format!("rank {}: {error}", self.rank));
+                log::print_always(tracing::Level::ERROR, &format!("rank {}: {error}", self.rank));
             }
             error
         });
@@ -134,7 +146,13 @@ impl State {
         self.status().err().unwrap_or(error)
     }
 
+    /// Whether the program has aborted it, whatever failure came first.
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.is_aborted.load(Relaxed)
+    }
+
     pub(crate) fn abort(&self) {
+        self.is_aborted.store(true, Relaxed);
         self.bootstrap.abort();
         let _ = self.status();
         self.quiesce(Stop::Closed);

@@ -215,6 +215,11 @@ impl Engine {
         launcher.pace.hold(|| (!status.is_stopped()).then(|| status.ticket()));
     }
 
+    /// The nanoseconds that a valid even call should take.
+    pub fn estimate(&self, call: &Call) -> f64 {
+        lock(&self.parts.launcher).estimate(call)
+    }
+
     /// Whether any call has been queued or captured.
     pub fn has_launched(&self) -> bool {
         self.launched.load(Relaxed)

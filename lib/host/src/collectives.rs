@@ -20,7 +20,7 @@ pub(crate) const STREAM: usize = 0;
 pub(crate) struct Collectives {
     worker: Worker,
     cache_bytes: usize,
-    planner: Planner,
+    pub(crate) planner: Planner,
     workspace: Workspace,
     /// By kind.
     short_cuts: [ShortCut; Kind::ALL.len()],

@@ -191,6 +191,11 @@ impl Executor {
         waits
     }
 
+    /// The nanoseconds that a valid even call should take. `None` once the executor is closed.
+    pub fn estimate(&self, call: &Call) -> Option<f64> {
+        Some(self.collectives.lock().as_mut()?.planner.estimate(call))
+    }
+
     /// The collective of this number, if it is among the latest that were started.
     pub fn recorded(&self, number: u32) -> Option<Fingerprint> {
         self.ledger.recorded(number)

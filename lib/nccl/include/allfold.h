@@ -190,10 +190,19 @@ ncclResult_t ncclScatterConfig(const void *input, void *output, size_t count, nc
 /* Writes the buffer that `window` was made from. */
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buffer);
 
-/* Stops whatever the communicator is doing, as ncclCommAbort does, but keeps the handle, which is
- * then good for ncclCommShrink and for destroying. To the other ranks, this one has left. */
+/* Stops whatever the communicator is doing, as ncclCommAbort does, but keeps the handle, which can
+ * then be split, shrunk, grown or destroyed. To ranks that have not revoked, this one has left. */
 #define NCCL_REVOKE_DEFAULT 0
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
+
+/* One rank calls this before each ncclCommGrow, and hands the id to the new ranks. */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
+
+/* Makes a communicator of `size` ranks. Those of `comm` keep their numbers and pass -1 for `rank`;
+ * the one that made the id passes it, and the others may pass NULL. A new rank passes NULL for
+ * `comm`, the id, and one of the numbers that follow. `comm` stays usable. */
+ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId *id, int rank,
+                          ncclComm_t *child, ncclConfig_t *config);
 
 /* Waits for this rank's queued work, and refuses its calls until ncclCommResume. allfold gives
  * back no memory meanwhile. */
@@ -208,6 +217,43 @@ typedef enum {
     ncclStatGpuMemTotal = 3      /* all the bytes of GPU memory that it has allocated */
 } ncclCommMemStat_t;
 ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t statistic, uint64_t *value);
+
+/* Makes the communicators that this process joins from now on encrypt what they send over TCP, and
+ * do without RDMA. Every rank gives the same key, of at least 32 characters. NULL withdraws the
+ * request. After a refusal the process makes no communicator until a call of this succeeds. */
+typedef enum { NCCL_ENCRYPTION_MODE_NONE = 0, NCCL_ENCRYPTION_MODE_PSK = 1 } ncclEncryptionMode_t;
+typedef struct {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    int mode;
+    const char *psk;
+} ncclEncryptionConfig_t;
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER \
+    { sizeof(ncclEncryptionConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, NULL }
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config);
+
+/* The parameters are allfold's settings, by their names. One that is not set has its default, or is
+ * empty where that is no single value. Text lasts until this thread calls the same function again. */
+typedef struct ncclParamHandle *ncclParamHandle_t;
+ncclResult_t ncclParamBind(ncclParamHandle_t *handle, const char *key);
+ncclResult_t ncclParamGetStr(ncclParamHandle_t handle, const char **value);
+ncclResult_t ncclParamGetParameter(const char *key, const char **value, int *length);
+ncclResult_t ncclParamGetAllParameterKeys(const char ***keys, int *count);
+void ncclParamDumpAll(void);
+
+/* These refuse a value that is no integer of their type. A switch is 0 or 1. */
+ncclResult_t ncclParamGetI8(ncclParamHandle_t handle, int8_t *value);
+ncclResult_t ncclParamGetI16(ncclParamHandle_t handle, int16_t *value);
+ncclResult_t ncclParamGetI32(ncclParamHandle_t handle, int32_t *value);
+ncclResult_t ncclParamGetI64(ncclParamHandle_t handle, int64_t *value);
+ncclResult_t ncclParamGetU8(ncclParamHandle_t handle, uint8_t *value);
+ncclResult_t ncclParamGetU16(ncclParamHandle_t handle, uint16_t *value);
+ncclResult_t ncclParamGetU32(ncclParamHandle_t handle, uint32_t *value);
+ncclResult_t ncclParamGetU64(ncclParamHandle_t handle, uint64_t *value);
+
+/* Writes an integer as an int64_t, and any other value as text with its NUL. */
+ncclResult_t ncclParamGet(ncclParamHandle_t handle, void *value, int room, int *length);
 
 #ifdef __cplusplus
 }

@@ -97,8 +97,8 @@ typedef struct {
     char internal[NCCL_UNIQUE_ID_BYTES];
 } ncclUniqueId;
 
-/* Start from NCCL_CONFIG_INITIALIZER. allfold acts on `blocking` and `maxCTAs`; the other fields
- * tune parts of NVIDIA's library that have no counterpart here. */
+/* Start from NCCL_CONFIG_INITIALIZER. allfold acts on `blocking`, `maxCTAs` and the two names; the
+ * other fields tune parts of NVIDIA's library that have no counterpart here. */
 typedef struct ncclConfig_v22700 {
     size_t size;
     unsigned int magic;
@@ -297,8 +297,8 @@ ncclResult_t ncclRecv(void *output, size_t count, ncclDataType_t type, int peer,
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
 
-/* Closes the group and drops its calls. allfold gives no estimates, so `estimatedTime` becomes
- * NCCL_UNDEF_FLOAT. */
+/* Closes the group and drops its calls. `estimatedTime` becomes the microseconds that the cost model
+ * gives them. */
 typedef struct ncclSimInfo_v22200 {
     size_t size;
     unsigned int magic;

@@ -16,6 +16,7 @@ pub(crate) type ncclComm_t = *mut c_void;
 pub(crate) type ncclWindow_t = *mut c_void;
 pub(crate) type cudaStream_t = *mut c_void;
 pub(crate) type ncclCommMemStat_t = c_uint;
+pub(crate) type ncclParamHandle_t = *mut c_void;
 
 pub(crate) const ncclSuccess: ncclResult_t = 0;
 pub(crate) const ncclUnhandledCudaError: ncclResult_t = 1;
@@ -39,6 +40,9 @@ pub(crate) const NCCL_SHRINK_DEFAULT: c_int = 0;
 pub(crate) const NCCL_SHRINK_ABORT: c_int = 1;
 pub(crate) const NCCL_REVOKE_DEFAULT: c_int = 0;
 pub(crate) const NCCL_SUSPEND_MEM: c_int = 1;
+
+pub(crate) const NCCL_ENCRYPTION_MODE_NONE: c_int = 0;
+pub(crate) const NCCL_ENCRYPTION_MODE_PSK: c_int = 1;
 
 pub(crate) const ncclStatGpuMemSuspend: ncclCommMemStat_t = 0;
 pub(crate) const ncclStatGpuMemSuspended: ncclCommMemStat_t = 1;
@@ -97,6 +101,15 @@ pub(crate) struct ncclSimInfo_t {
     pub(crate) estimatedTime: f32,
 }
 
+#[repr(C)]
+pub(crate) struct ncclEncryptionConfig_t {
+    pub(crate) size: usize,
+    pub(crate) magic: c_uint,
+    pub(crate) version: c_uint,
+    pub(crate) mode: c_int,
+    pub(crate) psk: *const c_char,
+}
+
 /// From NVIDIA's device API. Our headers leave out this type and those after it.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -119,14 +132,3 @@ pub(crate) struct ncclCommProperties_t {
     device_api_and_gin: [u8; 8],
     pub(crate) nLsaTeams: c_int,
 }
-
-/// The start of the layout.
-#[repr(C)]
-pub(crate) struct ncclEncryptionConfig_t {
-    pub(crate) size: usize,
-    pub(crate) magic: c_uint,
-    pub(crate) version: c_uint,
-    pub(crate) mode: c_int,
-}
-
-pub(crate) const NCCL_ENCRYPTION_MODE_NONE: c_int = 0;

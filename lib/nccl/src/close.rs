@@ -38,13 +38,14 @@ pub(crate) fn abort(comm: ncclComm_t) -> Result {
     Ok(())
 }
 
-/// Stops the communicator as an abort does, and keeps its handle for a shrink.
+/// Stops the communicator as an abort does, and keeps its handle for a split, a shrink or a grow.
 pub(crate) fn revoke(comm: ncclComm_t, flags: c_int) -> Result {
     if flags != NCCL_REVOKE_DEFAULT {
         return Err(invalid(format_args!("flags is {flags}, not NCCL_REVOKE_DEFAULT")));
     }
     let Some(member) = own(comm)? else { return Ok(()) };
-    member.cancel().map_or(Ok(()), |_| member.abandon())
+    let Some(communicator) = member.cancel() else { return Ok(()) };
+    member.abandon().map(|()| communicator.revoke())
 }
 
 fn own(comm: ncclComm_t) -> Result<Option<Held>> {

@@ -7,19 +7,20 @@ use std::{
 
 use allfold::{Builder, Communicator, Network, raw};
 
-use crate::{Result, abi::*, argument::invalid, versioned::Versioned};
+use crate::{Result, abi::*, argument::invalid, encryption, versioned::Versioned};
 
 /// The fields that allfold acts on.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Config {
     pub(crate) blocking: bool,
+    name: Option<String>,
     max_blocks: Option<u32>,
     network: Option<Network>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { blocking: true, max_blocks: None, network: None }
+        Self { blocking: true, name: None, max_blocks: None, network: None }
     }
 }
 
@@ -27,7 +28,7 @@ impl Config {
     /// `None` for NULL.
     ///
     /// # Safety
-    /// `config` is NULL, or starts with its own readable size. Its `netName` is NULL or a string.
+    /// `config` is NULL, or starts with its own readable size. Its names are NULL or strings.
     pub(crate) unsafe fn read(config: *const ncclConfig_t) -> Result<Option<Self>> {
         if config.is_null() {
             return Ok(None);
@@ -54,24 +55,25 @@ impl Config {
             }
             blocks => blocks.map(|blocks| blocks as u32),
         };
-        let name = config.pointer::<c_char>(offset_of!(ncclConfig_t, netName));
-        let network = name.filter(|_| config.version() >= 21700).and_then(|name| {
+        let text = |offset, since| {
+            let text = config.pointer::<c_char>(offset).filter(|_| config.version() >= since);
             // SAFETY: the caller's promise.
-            let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+            text.map(|text| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+        };
+        let network = text(offset_of!(ncclConfig_t, netName), 21700).and_then(|name| {
             Network::named(&name).or_else(|| {
                 raw::warn(&format!("config.netName is {name:?}: use Socket or IB; it is ignored"));
                 None
             })
         });
-        Ok(Some(Self { blocking, max_blocks, network }))
+        let name = text(offset_of!(ncclConfig_t, commName), 22700);
+        Ok(Some(Self { blocking, name, max_blocks, network }))
     }
 
-    pub(crate) fn builder(self) -> Builder {
+    pub(crate) fn builder(&self) -> Result<Builder> {
         let builder = Communicator::builder().nccl_rules();
         let builder = self.network.into_iter().fold(builder, Builder::network);
-        match self.max_blocks {
-            Some(blocks) => builder.max_blocks(blocks as _),
-            None => builder,
-        }
+        let builder = self.name.as_deref().into_iter().fold(builder, Builder::name);
+        encryption::apply(self.max_blocks.into_iter().fold(builder, Builder::max_blocks))
     }
 }

@@ -22,6 +22,9 @@ nccl_functions! {
         child: *mut ncclComm_t, config: *mut ncclConfig_t, flags: c_int)
         -> ncclResult_t = init::shrink;
 
+    ncclCommGetUniqueId(comm: ncclComm_t, id: *mut ncclUniqueId) -> ncclResult_t = init::grow_id;
+    ncclCommGrow(comm: ncclComm_t, size: c_int, id: *const ncclUniqueId, rank: c_int,
+        child: *mut ncclComm_t, config: *mut ncclConfig_t) -> ncclResult_t = init::grow;
     ncclCommFinalize(comm: ncclComm_t) -> ncclResult_t = close::finalize;
     ncclCommDestroy(comm: ncclComm_t) -> ncclResult_t = close::destroy;
     ncclCommAbort(comm: ncclComm_t) -> ncclResult_t = close::abort;
@@ -112,6 +115,26 @@ nccl_functions! {
     ncclGroupStart() -> ncclResult_t = group::start;
     ncclGroupEnd() -> ncclResult_t = group::end;
     ncclGroupSimulateEnd(info: *mut ncclSimInfo_t) -> ncclResult_t = group::simulate_end;
+
+    ncclSetEncryption(config: *const ncclEncryptionConfig_t) -> ncclResult_t = encryption::set;
+
+    ncclParamBind(handle: *mut ncclParamHandle_t, key: *const c_char) -> ncclResult_t = parameters::bind;
+    ncclParamGetI8(handle: ncclParamHandle_t, value: *mut i8) -> ncclResult_t = parameters::integer;
+    ncclParamGetI16(handle: ncclParamHandle_t, value: *mut i16) -> ncclResult_t = parameters::integer;
+    ncclParamGetI32(handle: ncclParamHandle_t, value: *mut i32) -> ncclResult_t = parameters::integer;
+    ncclParamGetI64(handle: ncclParamHandle_t, value: *mut i64) -> ncclResult_t = parameters::integer;
+    ncclParamGetU8(handle: ncclParamHandle_t, value: *mut u8) -> ncclResult_t = parameters::integer;
+    ncclParamGetU16(handle: ncclParamHandle_t, value: *mut u16) -> ncclResult_t = parameters::integer;
+    ncclParamGetU32(handle: ncclParamHandle_t, value: *mut u32) -> ncclResult_t = parameters::integer;
+    ncclParamGetU64(handle: ncclParamHandle_t, value: *mut u64) -> ncclResult_t = parameters::integer;
+    ncclParamGetStr(handle: ncclParamHandle_t, value: *mut *const c_char) -> ncclResult_t = parameters::string;
+    ncclParamGet(handle: ncclParamHandle_t, value: *mut c_void, room: c_int, length: *mut c_int)
+        -> ncclResult_t = parameters::bytes;
+    ncclParamGetParameter(key: *const c_char, value: *mut *const c_char, length: *mut c_int)
+        -> ncclResult_t = parameters::by_key;
+    ncclParamGetAllParameterKeys(keys: *mut *mut *const c_char, count: *mut c_int)
+        -> ncclResult_t = parameters::keys;
+    ncclParamDumpAll() -> () = parameters::dump;
 }
 
 allfold_functions! {
@@ -159,8 +182,6 @@ allfold_functions! {
 
 // Only programs built with NVIDIA's newer headers know these.
 undeclared_functions! {
-    ncclSetEncryption(config: *const ncclEncryptionConfig_t) -> ncclResult_t = encryption::set;
-
     ncclCommQueryProperties(comm: ncclComm_t, properties: *mut ncclCommProperties_t)
         -> ncclResult_t = device_api::properties;
     ncclTeamWorld(comm: ncclComm_t) -> ncclTeam_t = device_api::world_team;
@@ -176,12 +197,10 @@ undeclared_functions! {
 
     ncclResetDebugInit() -> () = query::nothing_to_do;
     ncclResetDebugInitInternal() -> () = query::nothing_to_do;
-    ncclParamDumpAll() -> () = query::nothing_to_do;
 }
 
 // Clients bind these at load or look them up, and call them only for a feature that was asked for.
 refused_functions! {
-    "growing a communicator": ncclCommGetUniqueId ncclCommGrow;
     "NVIDIA's device API":
         ncclDevCommCreate ncclDevCommDestroy ncclGetCftDeviceLeInfo ncclGetLsaDevicePointer
         ncclGetLsaMultimemDevicePointer ncclGetMultimemDeviceLeInfo ncclGetMultimemDevicePointer
@@ -189,8 +208,4 @@ refused_functions! {
         ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement ncclLLA2ACreateRequirement
         ncclLsaBarrierCreateRequirement;
     "one-sided communication": ncclPutSignal ncclSignal ncclWaitSignal;
-    "NCCL's parameter registry":
-        ncclParamBind ncclParamGet ncclParamGetAllParameterKeys ncclParamGetI16 ncclParamGetI32
-        ncclParamGetI64 ncclParamGetI8 ncclParamGetParameter ncclParamGetStr ncclParamGetU16
-        ncclParamGetU32 ncclParamGetU64 ncclParamGetU8;
 }

@@ -113,21 +113,23 @@ pub(crate) fn end() -> Result<Progress> {
     GROUP.try_with(|group| Ending(&mut group.borrow_mut()).run()).unwrap_or(Ok(Progress::Done))
 }
 
-/// Ends the group without running its calls. A negative time means that there is no estimate, on
-/// which PyTorch's compiler turns to its own model; an error would end the compilation.
+/// Ends the group without running its calls, and gives the microseconds that they should take.
 pub(crate) unsafe fn simulate_end(info: *mut ncclSimInfo_t) -> Result<Progress> {
-    // SAFETY: the caller's contract.
-    let answered = unsafe {
-        Versioned::new("info", info)
-            .map(|info| info.set(offset_of!(ncclSimInfo_t, estimatedTime), -1.0f32))
+    let estimate = match DEPTH.get() {
+        1 => with_group(|group| {
+            // SAFETY: the group keeps the lists of its calls.
+            let time = unsafe { raw::estimate(&std::mem::take(&mut group.calls)) };
+            time.map(|time| time.as_secs_f32() * 1e6)
+        }),
+        // An inner group's calls are left to the outermost.
+        _ => Ok(-1.0),
     };
-    if DEPTH.get() == 1 {
-        with_group(|group| {
-            group.calls.clear();
-            Ok(())
-        })?;
-    }
-    end().and_then(|progress| answered.map(|()| progress))
+    let progress = end()?;
+    // SAFETY: the caller's contract.
+    unsafe {
+        Versioned::new("info", info)?.set(offset_of!(ncclSimInfo_t, estimatedTime), estimate?)
+    };
+    Ok(progress)
 }
 
 fn with_group<T>(action: impl FnOnce(&mut Group) -> Result<T>) -> Result<T> {

@@ -1,4 +1,4 @@
-//! Making communicators: joining, splitting and shrinking.
+//! Making communicators: joining, splitting, shrinking and growing.
 //!
 //! Each starts at once in the background, and its handle is written before anyone waits. That one
 //! path serves blocking and non-blocking communicators, groups, and abort from another thread.
@@ -9,14 +9,17 @@ use std::{
     sync::atomic::{AtomicPtr, Ordering},
 };
 
-use allfold::{UniqueId, raw::Pending};
+use allfold::{
+    Builder, UniqueId,
+    raw::{self, Pending},
+};
 
 use crate::{
     Result,
     abi::*,
     argument::{invalid, list, natural, present, store},
     config::Config,
-    encryption, group, handle,
+    group, handle,
     member::Member,
     progress::Progress,
 };
@@ -65,16 +68,16 @@ pub(crate) unsafe fn join_with_ids(
     let id = ids.first().ok_or_else(|| invalid(format_args!("at least one id is needed")))?;
     let id = UniqueId::from_bytes(&id.internal)?;
     let config = config.unwrap_or_default();
-    encryption::check_not_requested()?;
-    let pending = Pending::join(&config.builder().current_gpu(), &id, rank, size)?;
+
+    let pending = Pending::join(&config.builder()?.current_gpu(), &id, rank, size)?;
     launch(Member::joining(pending, config, false), None, &place)
 }
 
 pub(crate) unsafe fn all(comms: *mut ncclComm_t, size: c_int, devices: *const c_int) -> Result {
     let comms = present("comms", comms)?;
     let count = natural("the number of ranks", size)?;
-    encryption::check_not_requested()?;
-    let builder = Config::default().builder();
+
+    let builder = Config::default().builder()?;
     let communicators = if !devices.is_null() {
         // SAFETY: the caller's contract.
         let devices = unsafe { list("devices", devices, size)? }.iter();
@@ -105,10 +108,9 @@ pub(crate) unsafe fn split(
     let (place, config) = unsafe { (Place::cleared("child", child)?, Config::read(config)?) };
     // As in NCCL, any other negative number is a colour like the rest.
     let colour = (color != NCCL_SPLIT_NOCOLOR).then_some(color as u32);
-    let builder = config.map(Config::builder);
-    encryption::check_not_requested()?;
-    let pending = Pending::split(parent.communicator()?, colour, key, builder.as_ref())?;
-    let member = Member::joining(pending, config.unwrap_or(parent.config), colour.is_none());
+    let (config, builder) = inherit(&parent, config)?;
+    let pending = Pending::split(parent.communicator()?, colour, key, Some(&builder))?;
+    let member = Member::joining(pending, config, colour.is_none());
     launch(member, Some(&parent), &place)
 }
 
@@ -131,13 +133,49 @@ pub(crate) unsafe fn shrink(
     if flags != NCCL_SHRINK_DEFAULT && flags != NCCL_SHRINK_ABORT {
         return Err(invalid(format_args!("flags is {flags}, not one of the NCCL_SHRINK_ values")));
     }
-    encryption::check_not_requested()?;
-    let communicator = parent.communicator()?;
-    let pending = Pending::shrink(communicator, &excluded, config.map(Config::builder).as_ref())?;
+
+    let (config, builder) = inherit(&parent, config)?;
+    let pending = Pending::shrink(parent.communicator()?, &excluded, Some(&builder))?;
     if flags == NCCL_SHRINK_ABORT {
         parent.abandon()?;
     }
-    launch(Member::joining(pending, config.unwrap_or(parent.config), false), Some(&parent), &place)
+    launch(Member::joining(pending, config, false), Some(&parent), &place)
+}
+
+pub(crate) unsafe fn grow_id(comm: ncclComm_t, id: *mut ncclUniqueId) -> Result {
+    let member = handle::find(comm)?;
+    present("id", id)?;
+    let internal = member.communicator()?.grow_id()?.to_bytes();
+    // SAFETY: the caller's contract.
+    unsafe { store("id", id, ncclUniqueId { internal }) }
+}
+
+pub(crate) unsafe fn grow(
+    comm: ncclComm_t,
+    size: c_int,
+    id: *const ncclUniqueId,
+    rank: c_int,
+    child: *mut ncclComm_t,
+    config: *const ncclConfig_t,
+) -> Result<Progress> {
+    if comm.is_null() {
+        // SAFETY: the caller's contract.
+        return unsafe { join_with_ids(child, size, rank, 1, id, config) };
+    }
+    let parent = handle::find(comm)?;
+    // SAFETY: the caller's contract.
+    let (place, id, config) =
+        unsafe { (Place::cleared("child", child)?, id.as_ref(), Config::read(config)?) };
+    if rank != -1 {
+        return Err(invalid(format_args!(
+            "rank is {rank}, but a rank of the parent keeps its own, and gives -1"
+        )));
+    }
+    let id = id.map(|id| UniqueId::from_bytes(&id.internal)).transpose()?;
+    let (size, (config, builder)) =
+        (natural("the number of ranks", size)?, inherit(&parent, config)?);
+    let pending = Pending::grow(parent.communicator()?, size, id.as_ref(), Some(&builder))?;
+    launch(Member::joining(pending, config, false), Some(&parent), &place)
 }
 
 pub(crate) unsafe fn recover(
@@ -152,10 +190,12 @@ pub(crate) unsafe fn recover(
     if group::is_open() {
         return Err(allfold::Error::InvalidUsage("recovery cannot be part of a group".into()));
     }
-    encryption::check_not_requested()?;
+
+    let (config, builder) = inherit(&parent, None)?;
     parent.abandon()?;
-    let (communicator, ranks) = parent.communicator()?.recover()?;
-    place.set(handle::create(Member::joined(communicator, parent.config))?.0);
+    let (communicator, ranks) =
+        raw::recover(parent.communicator()?, Some(&builder), &mut || false)?;
+    place.set(handle::create(Member::joined(communicator, config))?.0);
     let ranks: Vec<_> = ranks.into_iter().map(|rank| rank as c_int).collect();
     // SAFETY: the caller's contract.
     unsafe {
@@ -167,6 +207,12 @@ pub(crate) unsafe fn recover(
 
 pub(crate) fn overrule_quorum(comm: ncclComm_t) -> Result {
     handle::find(comm)?.communicator().map(allfold::Communicator::overrule_quorum)
+}
+
+/// A child's configuration, and the choices in which it departs from its parent's.
+fn inherit(parent: &Member, config: Option<Config>) -> Result<(Config, Builder)> {
+    let builder = config.clone().unwrap_or_default().builder()?;
+    Ok((config.unwrap_or_else(|| parent.config.clone()), builder))
 }
 
 /// Gives a joining member its handle, then waits for it unless a group or the caller will.

@@ -28,6 +28,7 @@ mod nvidia;
 mod operator;
 mod operators;
 mod own_collectives;
+mod parameters;
 mod placement;
 mod progress;
 mod query;

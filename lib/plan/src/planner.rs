@@ -46,14 +46,7 @@ impl Planner {
     /// On a send or receive, which needs no plan.
     #[inline]
     pub fn plan(&mut self, call: &Call) -> &Arc<Plan> {
-        let widening = match call.kind.reduces() {
-            true => {
-                call.data_type.partial_size().trailing_zeros()
-                    - call.data_type.size().trailing_zeros()
-            }
-            false => 0,
-        };
-        let variant = 2 * widening as usize + usize::from(call.is_premultiplied());
+        let variant = variant_of(call);
         let class = call.block_bytes().next_power_of_two().trailing_zeros() as usize;
         let slot = (call.kind as usize * VARIANTS + variant) * CLASSES + class;
         if self.recent[slot].as_ref().is_none_or(|plan| plan.root != call.root()) {
@@ -73,6 +66,19 @@ impl Planner {
         choices
             .get_or_insert_with(|| Choices::new(call.into(), *rank, topology, profile))
             .best(call)
+    }
+
+    /// The nanoseconds that the cost model gives a valid even call, once every rank has started it.
+    pub fn estimate(&mut self, call: &Call) -> f64 {
+        let bytes = call.block_bytes();
+        if call.kind.is_point_to_point() {
+            let is_mapped = self.topology.is_mapped(self.rank, call.rank);
+            let link = if is_mapped { self.profile.mapped } else { self.profile.queued };
+            return link.latency + link.per_message + bytes as f64 * link.per_byte;
+        }
+        let chosen = self.plan(call).algorithm;
+        let costs = self.costs[&(call.kind, variant_of(call))].iter();
+        costs.filter(|it| it.0 == chosen).map(|it| it.1.nanoseconds(bytes as u64)).sum()
     }
 
     #[cold]
@@ -98,4 +104,15 @@ impl Planner {
         };
         Arc::clone(self.plans.entry((algorithm, request)).or_insert_with(build))
     }
+}
+
+#[inline]
+fn variant_of(call: &Call) -> usize {
+    let widening = match call.kind.reduces() {
+        true => {
+            call.data_type.partial_size().trailing_zeros() - call.data_type.size().trailing_zeros()
+        }
+        false => 0,
+    };
+    2 * widening as usize + usize::from(call.is_premultiplied())
 }

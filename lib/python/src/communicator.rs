@@ -156,7 +156,8 @@ impl Communicator {
 
     fn recover(&self, py: Python<'_>) -> PyResult<(Self, Vec<usize>)> {
         let parent = self.get(py)?;
-        let (survivors, gone) = interruptible(py, |interrupt| raw::recover(&parent, interrupt))?;
+        let (survivors, gone) =
+            interruptible(py, |interrupt| raw::recover(&parent, None, interrupt))?;
         Ok((survivors.into(), gone))
     }
 

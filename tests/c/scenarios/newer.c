@@ -8,7 +8,7 @@ Team ncclTeamWorld(ncclComm_t), ncclTeamRail(ncclComm_t), ncclTeamLsa(ncclComm_t
 Team ncclTeamCft(ncclComm_t, int), ncclTeamCftMultimem(ncclComm_t);
 int ncclTeamRankToWorld(ncclComm_t, Team, int), ncclTeamRankToLsa(ncclComm_t, Team, int);
 int ncclLLA2ACalcSlots(int, int);
-ncclResult_t ncclCommQueryProperties(ncclComm_t, void *), ncclSetEncryption(const void *);
+ncclResult_t ncclCommQueryProperties(ncclComm_t, void *);
 
 /* How each of NCCL's growing structs starts. */
 typedef struct {
@@ -130,24 +130,99 @@ static void properties_and_teams(Rank *me) {
 
 SCENARIO(properties_and_teams_offer_no_device_api) { run_threads(3, properties_and_teams); }
 
-SCENARIO(a_process_that_asks_for_encryption_sends_nothing) {
-    Head *config = headed(32);
-    ncclComm_t comm, other;
+static ncclResult_t encrypt_with(const char *key) {
+    ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+    config.mode = NCCL_ENCRYPTION_MODE_PSK, config.psk = key;
+    return ncclSetEncryption(&config);
+}
+
+static void sum_up(Rank *me) { CHECK(total(me->comm, 1) == me->size); }
+
+SCENARIO(encryption_needs_one_key_and_a_refusal_sends_nothing) {
+    ncclComm_t comm, pair[2];
     ncclUniqueId id;
     int none = 0;
-    config->fields[0] = 0;
-    OK(ncclSetEncryption(config));
     OK(ncclCommInitAll(&comm, 1, NULL));
     OK(ncclGetUniqueId(&id));
+    REFUSED(encrypt_with("short"), ncclInvalidArgument, "32 characters");
+#define NOT_ENCRYPTED(call) REFUSED(call, ncclInvalidUsage, "ncclSetEncryption was refused")
+    NOT_ENCRYPTED(ncclCommInitRank(pair, 1, id, 0));
+    NOT_ENCRYPTED(ncclCommInitAll(pair, 1, NULL));
+    NOT_ENCRYPTED(ncclCommSplit(comm, 0, 0, pair, NULL));
+    NOT_ENCRYPTED(ncclCommShrink(comm, &none, 0, pair, NULL, NCCL_SHRINK_DEFAULT));
+    NOT_ENCRYPTED(ncclCommGrow(comm, 2, &id, -1, pair, NULL));
 
-    config->fields[0] = 1;
-#define NOT_ENCRYPTED(call) REFUSED(call, ncclInvalidUsage, "encryption")
-    NOT_ENCRYPTED(ncclSetEncryption(config));
-    NOT_ENCRYPTED(ncclCommInitRank(&other, 1, id, 0));
-    NOT_ENCRYPTED(ncclCommInitAll(&other, 1, NULL));
-    NOT_ENCRYPTED(ncclCommSplit(comm, 0, 0, &other, NULL));
-    NOT_ENCRYPTED(ncclCommShrink(comm, &none, 0, &other, NULL, NCCL_SHRINK_DEFAULT));
-
+    OK(encrypt_with("a key of thirty-two characters or more"));
+    run_threads(3, sum_up);
+    OK(ncclGroupStart());
+    OK(ncclCommInitRank(&pair[0], 2, id, 0));
     OK(ncclSetEncryption(NULL));
-    OK(ncclCommInitRank(&other, 1, id, 0));
+    OK(ncclCommInitRank(&pair[1], 2, id, 1));
+    REFUSED(ncclGroupEnd(), ncclInvalidUsage, "encryption");
 }
+
+SCENARIO(one_thread_grows_a_communicator_with_an_id_that_serves_once) {
+    ncclComm_t old[2], grown[3], other;
+    ncclUniqueId id;
+    int values[3] = {1, 2, 4};
+    OK(ncclCommInitAll(old, 2, NULL));
+    OK(ncclCommGetUniqueId(old[1], &id));
+    REFUSED(ncclCommGrow(old[1], 3, &id, 1, &other, NULL), ncclInvalidArgument, "gives -1");
+    REFUSED(ncclCommGrow(NULL, 3, NULL, 2, &other, NULL), ncclInvalidArgument, "NULL");
+    OK(ncclGroupStart());
+    OK(ncclCommGrow(old[0], 3, NULL, -1, &grown[0], NULL));
+    OK(ncclCommGrow(old[1], 3, &id, -1, &grown[1], NULL));
+    OK(ncclCommGrow(NULL, 3, &id, 2, &grown[2], NULL));
+    OK(ncclGroupEnd());
+    REFUSED(ncclCommGrow(grown[1], 4, &id, -1, &other, NULL), ncclInvalidArgument, "has been used");
+    OK(ncclGroupStart());
+    for (int i = 0; i < 3; i++)
+        OK(ncclAllReduce(&values[i], &values[i], 1, ncclInt, ncclSum, grown[i], NULL));
+    OK(ncclGroupEnd());
+    CHECK(values[0] == 7 && values[2] == 7 && other == NULL);
+}
+
+SCENARIO(parameters_are_the_settings) {
+    ncclParamHandle_t handle;
+    const char *text, **keys;
+    char room[8];
+    int length, count;
+    int32_t number;
+    uint8_t byte;
+    setenv("NCCL_MAX_CTAS", "300", 1), setenv("ALLFOLD_SECRET", "private", 1);
+    OK(ncclParamBind(&handle, "NCCL_MAX_CTAS"));
+    OK(ncclParamGetI32(handle, &number));
+    OK(ncclParamGetStr(handle, &text));
+    OK(ncclParamGet(handle, room, sizeof room, &length));
+    CHECK(number == 300 && strcmp(text, "300") == 0 && length == 8);
+    REFUSED(ncclParamGetU8(handle, &byte), ncclInvalidArgument, "type u8");
+    REFUSED(ncclParamGet(handle, room, 4, &length), ncclInvalidArgument, "8 bytes");
+    OK(ncclParamBind(&handle, "NCCL_CUMEM_ENABLE"));
+    OK(ncclParamGetU8(handle, &byte));
+    CHECK(byte == 1);
+    REFUSED(ncclParamBind(&handle, "NCCL_NOTHING"), ncclInvalidArgument, "NCCL_NOTHING");
+    REFUSED(ncclParamGetStr((ncclParamHandle_t)room, &text), ncclInvalidArgument, "not a handle");
+    OK(ncclParamGetAllParameterKeys(&keys, &count));
+    CHECK(count > 30);
+    while (count--) {
+        OK(ncclParamGetParameter(keys[count], &text, &length));
+        CHECK((int)strlen(text) == length && !strstr(text, "private") && !strchr(text, '`'));
+    }
+}
+
+static float estimate(Rank *me, size_t count, int calls) {
+    static float untouched[1 << 20];
+    ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
+    OK(ncclGroupStart());
+    while (calls--) OK(ncclAllReduce(untouched, untouched, count, ncclFloat, ncclSum, me->comm, NULL));
+    OK(ncclGroupSimulateEnd(&info));
+    return info.estimatedTime;
+}
+
+static void estimates(Rank *me) {
+    const float small = estimate(me, 2, 1), large = estimate(me, 1 << 20, 1);
+    CHECK(small > 0.1f && small < 100 && large > 100 && large < 100000);
+    CHECK(estimate(me, 1 << 20, 2) > 1.99f * large && estimate(me, 1, 0) == 0);
+}
+
+SCENARIO(a_simulated_group_takes_longer_with_more_bytes) { run_threads(2, estimates); }

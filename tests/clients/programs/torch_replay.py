@@ -269,7 +269,7 @@ def the_compiler_asks_for_a_time_estimate():
     call("ncclGroupStart")
     all_reduce(world.comm, SOURCE, SOURCE, SMALL)
     call("ncclGroupSimulateEnd", estimate)
-    assert struct.unpack_from("f", estimate, 16)[0] < 0
+    assert struct.unpack_from("f", estimate, 16)[0] > 0
     expect(SOURCE, pattern(RANK, SMALL))
 
 

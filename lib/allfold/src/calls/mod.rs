@@ -1,5 +1,6 @@
 //! Where every call enters, from Rust, C and Python: it is validated, and goes to its backend.
 
+mod estimate;
 mod request;
 mod validate;
 
@@ -9,7 +10,7 @@ use allfold_cuda::Engine;
 use allfold_host::{Executor, Few};
 use allfold_plan::Call;
 
-pub use self::{request::Request, validate::validate};
+pub use self::{estimate::estimate, request::Request, validate::validate};
 use crate::{
     Communicator, Result,
     backend::{Backend, Memory},

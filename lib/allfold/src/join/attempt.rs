@@ -3,7 +3,9 @@
 use std::sync::{
     Mutex, OnceLock,
     atomic::{AtomicBool, Ordering::SeqCst},
+    mpsc,
 };
+use std::{thread, time::Duration};
 
 use allfold_bootstrap::{Bootstrap, Cancel, WeakBootstrap};
 
@@ -11,6 +13,9 @@ use crate::{
     Error, Result, UniqueId,
     recipe::{Recipe, net_config},
 };
+
+/// How often a join that waits for others looks for a reason to give up.
+pub(super) const POLL: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub(crate) struct Attempt {
@@ -61,6 +66,34 @@ impl Attempt {
             let _ = self.reason.set(reason);
             self.cancel.cancel();
         }
+    }
+
+    /// Does `work`, and ends this attempt if the caller's ends or `check` finds that a rank will never
+    /// come.
+    pub(crate) fn supervise<T>(
+        &self,
+        caller: &Self,
+        check: impl Fn() -> Result<()> + Send,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        check()?;
+        let (working, running) = mpsc::channel::<()>();
+        let supervise = move || {
+            while running.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                match (caller.check(), check()) {
+                    (Err(reason), _) => return self.end(reason),
+                    (_, Err(reason)) => self.end_unless_joined(reason),
+                    _ => {}
+                }
+            }
+        };
+        thread::scope(|scope| {
+            let _until_this_returns = working;
+            let supervisor = thread::Builder::new().spawn_scoped(scope, supervise);
+            supervisor
+                .map_err(|error| allfold_bootstrap::Error::system("start a thread", error))?;
+            work()
+        })
     }
 
     pub(crate) fn check(&self) -> Result<()> {

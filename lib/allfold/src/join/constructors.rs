@@ -39,7 +39,8 @@ impl Communicator {
     }
 
     /// Makes one new communicator for each `color` that the ranks give, ordered by `key` and then
-    /// by their rank here. Every rank calls it; one that gives no colour gets none.
+    /// by their rank here. Every rank calls it; one that gives no colour gets none. It works after
+    /// all have [revoked](Self::revoke) the communicator.
     ///
     /// ```
     /// # allfold::Communicator::local(4)?.into_iter().map(|world| std::thread::spawn(move || {
@@ -70,7 +71,35 @@ impl Communicator {
     /// survivors' communicator, in the same order, and that list. Every living rank calls it. It
     /// outlasts further deaths, and leaves out ranks that do not call it within the timeout.
     pub fn recover(&self) -> Result<(Self, Vec<usize>)> {
-        recover(self, &mut || false)
+        recover(self, None, &mut || false)
+    }
+
+    /// Makes the id by which new ranks join the next [`grow`](Self::grow). One rank calls it, and
+    /// passes the id to them. It serves once, and replaces this rank's earlier one.
+    pub fn grow_id(&self) -> Result<UniqueId> {
+        self.state.bootstrap().check_process()?;
+        let id = UniqueId::listen(&self.as_parent.recipe.clone().opened()?.values)?;
+        self.as_parent.grows.offer(&id);
+        Ok(id)
+    }
+
+    /// Makes a communicator of `size` ranks: these, with their numbers, and new ones that
+    /// [`join`](Builder::join) with `id` and the numbers that follow.
+    ///
+    /// Every rank calls it. The one that made `id` gives it, and the others may. It succeeds on all
+    /// living ranks or on none. This communicator goes on working unless one of its own ranks is lost.
+    ///
+    /// ```
+    /// # use allfold::Communicator;
+    /// let world = Communicator::local(1)?.remove(0);
+    /// let id = world.grow_id()?;
+    /// let theirs = id.clone();
+    /// let newcomer = std::thread::spawn(move || Communicator::new(&theirs, 1, 2)?.barrier());
+    /// world.grow(2, Some(&id))?.barrier()?;
+    /// # newcomer.join().unwrap()
+    /// ```
+    pub fn grow(&self, size: usize, id: Option<&UniqueId>) -> Result<Self> {
+        Pending::grow(self, size, id, None)?.communicator()
     }
 }
 
@@ -114,7 +143,8 @@ impl Builder {
 fn join_all(builders: impl ExactSizeIterator<Item = Builder>) -> Result<Vec<Communicator>> {
     let listener = Recipe::new(&Builder::default().one_machine())?;
     let (id, size) = (UniqueId::listen(&listener.values)?, builders.len());
-    let start = |(rank, with): (_, Builder)| Pending::join(&with.one_machine(), &id, rank, size);
+    let start =
+        |(rank, with)| Pending::join(&Builder { one_process: true, ..with }, &id, rank, size);
     let ranks = builders.enumerate().map(start).collect::<Result<Vec<_>>>()?;
     // A rank that fails before it reaches the others must not leave them waiting for it.
     for rank in &ranks {

@@ -1,11 +1,13 @@
-//! Making a communicator: from an id, a launcher or a store, or from some of another's ranks.
+//! Making a communicator: from an id, a launcher or a store, or from another's ranks.
 
 mod attempt;
 mod constructors;
+mod growth;
 mod launched;
 mod pending;
 mod recovery;
 mod set_up;
+mod split;
 mod store;
 mod subset;
 

@@ -6,23 +6,21 @@
 use std::{
     mem,
     panic::{self, AssertUnwindSafe},
-    sync::{Arc, Condvar, Mutex, MutexGuard, atomic::Ordering::Relaxed, mpsc},
+    sync::{Arc, Condvar, Mutex, MutexGuard, mpsc},
     thread::JoinHandle,
     time::Duration,
 };
 
 use allfold_os::{Process, spawn_background};
-use allfold_plan::{Call, Kind};
 
-use super::{attempt::Attempt, recovery, set_up, subset::Subset};
+use super::{attempt::Attempt, growth::Growth, recovery, set_up, split::Split, subset::Subset};
 use crate::{
-    Builder, Communicator, DataType, Error, Result, UniqueId, backend::Memory, calls, log,
-    ranks::check_size, recipe::Recipe,
+    Builder, Communicator, Error, Result, UniqueId, log, ranks::check_size, recipe::Recipe,
 };
 
 const POLL: Duration = Duration::from_millis(50);
 
-/// A join, split or shrink that is under way. One thread may have many, one for each of its ranks.
+/// A join, split, shrink or grow that is under way. One thread may have many, one for each of its ranks.
 /// Dropping it cancels it.
 #[must_use = "dropping it cancels the join"]
 pub struct Pending {
@@ -47,7 +45,7 @@ impl Pending {
         let (recipe, id) = (Recipe::new(builder)?, id.clone());
         Self::spawn(move |attempt| {
             let bootstrap = attempt.join(&id, rank as u32, size as u32, &recipe)?;
-            set_up::finish(bootstrap, recipe).map(Some)
+            set_up::finish(bootstrap, recipe).inspect(|it| it.as_parent.grows.spend(&id)).map(Some)
         })
     }
 
@@ -59,29 +57,24 @@ impl Pending {
         builder: Option<&Builder>,
     ) -> Result<Self> {
         let recipe = inherit(parent, builder)?;
-        let mut choices = vec![[0; 2]; parent.size()];
-        choices[parent.rank()] = [color.map_or(-1, i64::from), key.into()];
-        let output = choices.as_mut_ptr();
-        let call = Call {
-            kind: Kind::AllGather,
-            input: output.wrapping_add(parent.rank()).cast(),
-            output: output.cast(),
-            count: 2,
-            data_type: DataType::Int64,
-            ..Call::BARRIER
-        };
-        // SAFETY: `choices` has one block for each rank, and the tuple drops the request first.
-        let exchange = (unsafe { calls::start(&[(parent, call, Memory::Host)]) }?, choices);
-        let state = Arc::clone(&parent.as_parent);
-        let number = state.splits.fetch_add(1, Relaxed);
+        let split = Split::begin(parent, color, key)?;
         Self::spawn(move |attempt| {
-            let mut exchange = exchange;
-            let exchanged = exchange.0.wait(&mut || attempt.check().is_err());
-            attempt.check().and(exchanged)?;
-            color
-                .map(|_| Subset::of_split(state, number, &exchange.1).join(attempt, &recipe))
-                .transpose()
+            split.finish(attempt, &recipe)?.map(|it| it.join(attempt, &recipe)).transpose()
         })
+    }
+
+    /// Starts [`Communicator::grow`]. What `builder` does not choose is as in the parent.
+    pub fn grow(
+        parent: &Communicator,
+        size: usize,
+        id: Option<&UniqueId>,
+        builder: Option<&Builder>,
+    ) -> Result<Self> {
+        let recipe = inherit(parent, builder)?.opened()?;
+        let growth = Arc::new(Growth::new(Arc::clone(&parent.as_parent), size, id)?);
+        let joining = Arc::clone(&growth);
+        Self::spawn(move |attempt| joining.join(attempt, &recipe).map(Some))
+            .inspect_err(|error| growth.withdraw(error))
     }
 
     /// Starts [`Communicator::shrink`]. What `builder` does not choose is as in the parent.
@@ -171,9 +164,10 @@ impl Pending {
 /// [`Communicator::recover`], with `interrupt` as for [`Pending::wait`]. An interrupt cancels it.
 pub fn recover(
     parent: &Communicator,
+    builder: Option<&Builder>,
     interrupt: &mut dyn FnMut() -> bool,
 ) -> Result<(Communicator, Vec<usize>)> {
-    let (recipe, state) = (inherit(parent, None)?, Arc::clone(&parent.as_parent));
+    let (recipe, state) = (inherit(parent, builder)?, Arc::clone(&parent.as_parent));
     let (tell, gone) = mpsc::channel();
     let pending = Pending::spawn(move |attempt| {
         let (survivors, gone) = recovery::recover(&state, attempt, &recipe)?;

@@ -7,25 +7,37 @@
 //! parent.
 
 use std::{
-    sync::{Arc, mpsc},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
 use allfold_bootstrap::Cause;
 
-use super::{attempt::Attempt, set_up};
+use super::{
+    attempt::{Attempt, POLL},
+    set_up,
+};
 use crate::{
     Communicator, Error, Result, UniqueId,
-    lineage::{Invitations, Parent},
+    lineage::{Invitation, Parent},
     recipe::{Recipe, net_config},
 };
 
-const POLL: Duration = Duration::from_millis(10);
 /// How long the news of a loss may take to reach every rank of a busy machine.
 const NEWS_TIME: Duration = Duration::from_secs(5);
 /// How much later than a split's own timeout that of a call on the parent may be known.
 const ROLL_CALL_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// It needs a healthy parent.
+    Split,
+    /// Every rank of the parent has taken part, so it needs no quorum.
+    SplitAfterAbort,
+    /// It needs a quorum.
+    Shrink,
+}
 
 pub(crate) struct Subset {
     parent: Arc<Parent>,
@@ -33,20 +45,18 @@ pub(crate) struct Subset {
     members: Vec<u32>,
     /// Tells this subset's id from others that its first member sends.
     ticket: u64,
-    /// A split needs a healthy parent, and a shrink a quorum.
-    is_split: bool,
+    purpose: Purpose,
     began: Instant,
 }
 
 impl Subset {
-    /// The ranks that gave this rank's colour in split number `number`, from each one's colour and
-    /// key.
-    pub(crate) fn of_split(parent: Arc<Parent>, number: u64, choices: &[[i64; 2]]) -> Self {
-        let color = choices[parent.state.rank() as usize][0];
-        let mut members: Vec<_> =
-            (0..parent.state.size()).filter(|&rank| choices[rank as usize][0] == color).collect();
-        members.sort_by_key(|&rank| choices[rank as usize][1]);
-        Self { parent, members, ticket: number, is_split: true, began: Instant::now() }
+    pub(crate) fn new(
+        parent: Arc<Parent>,
+        members: Vec<u32>,
+        ticket: u64,
+        purpose: Purpose,
+    ) -> Self {
+        Self { parent, members, ticket, purpose, began: Instant::now() }
     }
 
     pub(crate) fn without(parent: Arc<Parent>, excluded: &[usize]) -> Result<Self> {
@@ -64,71 +74,33 @@ impl Subset {
         // Ranks have not all seen the same shrinks, so the members name it, and not a count.
         let mix = |hash: u64, &rank| (hash ^ u64::from(rank)).wrapping_mul(0x100_0000_01B3);
         let ticket = members.iter().fold(0xCBF2_9CE4_8422_2325, mix) | 1 << 63;
-        Ok(Self { parent, members, ticket, is_split: false, began: Instant::now() })
+        Ok(Self::new(parent, members, ticket, Purpose::Shrink))
     }
 
     pub(crate) fn join(&self, caller: &Attempt, recipe: &Recipe) -> Result<Communicator> {
         let attempt = Attempt::default();
-        let made = self
-            .check_members()
-            .and_then(|()| self.supervise(caller, &attempt, || self.make(&attempt, recipe)));
+        let made =
+            attempt.supervise(caller, || self.check_members(), || self.make(&attempt, recipe));
         let child = made.map_err(|error| {
             let first = |()| self.first_cause(attempt.check().err().unwrap_or(error), caller);
             caller.check().map_or_else(|reason| reason, first)
         })?;
-        if !self.is_split {
+        if self.purpose == Purpose::Shrink {
             self.parent.quorum.note_shrink(self.parent.state.bootstrap());
         }
         Ok(child)
     }
 
-    /// Does `work`, and ends its attempt if the caller's ends or a member will never come.
-    fn supervise<T>(
-        &self,
-        caller: &Attempt,
-        attempt: &Attempt,
-        work: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
-        let (working, running) = mpsc::channel::<()>();
-        let supervise = move || {
-            while running.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
-                match (caller.check(), self.check_members()) {
-                    (Err(reason), _) => return attempt.end(reason),
-                    (_, Err(reason)) => attempt.end_unless_joined(reason),
-                    _ => {}
-                }
-            }
-        };
-        thread::scope(|scope| {
-            let _until_this_returns = working;
-            let supervisor = thread::Builder::new().spawn_scoped(scope, supervise);
-            supervisor
-                .map_err(|error| allfold_bootstrap::Error::system("start a thread", error))?;
-            work()
-        })
-    }
-
     fn check_members(&self) -> Result<()> {
-        let (bootstrap, own) = (self.parent.state.bootstrap(), self.parent.state.rank());
+        let bootstrap = self.parent.state.bootstrap();
         // Read first: a rank that has gone on says so before it leaves.
-        let lost =
-            self.members.iter().copied().find(|&member| member != own && bootstrap.is_lost(member));
-        if self.is_split {
-            self.parent.state.status()?;
-        } else {
-            self.parent.quorum.check(bootstrap, &self.members)?;
+        let presence = self.parent.check_present(self.members.iter().copied());
+        match self.purpose {
+            Purpose::Split => self.parent.state.status()?,
+            Purpose::SplitAfterAbort => {}
+            Purpose::Shrink => self.parent.quorum.check(bootstrap, &self.members)?,
         }
-        bootstrap
-            .trouble_since(self.began)
-            .map_or(Ok(()), |trouble| Err(Error::System(trouble)))?;
-        let Some(lost) = lost else { return Ok(()) };
-        // One that has left may have done so because another died.
-        let has_died = |&member: &u32| bootstrap.is_lost(member) && !bootstrap.said_goodbye(member);
-        let lost =
-            self.members.iter().copied().filter(|&it| it != own).find(has_died).unwrap_or(lost);
-        let message =
-            format!("{} is gone, and cannot join a new communicator", bootstrap.describe(lost));
-        Err(Error::Remote { rank: lost as usize, message })
+        bootstrap.trouble_since(self.began).map_or(presence, |trouble| Err(Error::System(trouble)))
     }
 
     fn make(&self, attempt: &Attempt, recipe: &Recipe) -> Result<Communicator> {
@@ -147,13 +119,13 @@ impl Subset {
         recipe: &Recipe,
         join: impl Fn(&UniqueId) -> Result<Communicator>,
     ) -> Result<Communicator> {
-        let send = |id| {
-            Invitations::send(self.parent.state.bootstrap(), &self.members[1..], self.ticket, id)
-        };
+        let (bootstrap, guests) = (self.parent.state.bootstrap(), &self.members[1..]);
+        let send = |letter| self.parent.invitations.send(bootstrap, guests, self.ticket, &letter);
         let id = UniqueId::listen(&recipe.values)?;
-        send(Some(&id)).and_then(|()| join(&id)).inspect_err(|_| {
+        send(Invitation::Open(id.0.clone())).and_then(|()| join(&id)).inspect_err(|error| {
             id.0.withdraw();
-            let _ = send(None);
+            let _ =
+                send(Invitation::Withdrawn { culprit: bootstrap.rank(), why: error.to_string() });
         })
     }
 
@@ -172,7 +144,13 @@ impl Subset {
             (limit, Error::Timeout { rank: Some(first as usize), message })
         });
         loop {
-            match self.parent.invitations.take(first, self.ticket, POLL).map(|id| join(&id)) {
+            let id = self.parent.invitations.read(self.ticket, POLL, |all| {
+                match all.remove(&first)? {
+                    Invitation::Open(id) => Some(UniqueId(id)),
+                    Invitation::Withdrawn { .. } => None,
+                }
+            });
+            match id.map(|id| join(&id)) {
                 // The first member may have withdrawn that id, for a reason that we have yet to
                 // hear.
                 Some(Err(error)) if attempt.found_no_root() => {
@@ -260,7 +238,9 @@ impl Subset {
                 }
             },
             // The late rank may still be waiting for another's colour.
-            Error::Timeout { .. } if self.is_split => await_cause(ROLL_CALL_TIME).unwrap_or(error),
+            Error::Timeout { .. } if self.purpose == Purpose::Split => {
+                await_cause(ROLL_CALL_TIME).unwrap_or(error)
+            }
             Error::System(_) | Error::Cuda(_) | Error::Internal(_) => {
                 self.drop_out(&error);
                 error
@@ -273,7 +253,7 @@ impl Subset {
     /// that has failed, so there only leaving ends their wait.
     pub(crate) fn drop_out(&self, error: &Error) {
         self.parent.state.fail_here(error.clone());
-        if !self.is_split {
+        if self.purpose != Purpose::Split {
             self.parent.state.bootstrap().leave();
         }
     }

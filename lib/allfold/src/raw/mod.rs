@@ -22,7 +22,7 @@ pub use self::{
 use crate::{Communicator, Result, UniqueId, log};
 pub use crate::{
     backend::Memory,
-    calls::{Request, run, run_group, start, validate},
+    calls::{Request, estimate, run, run_group, start, validate},
     join::{Pending, join_job, join_through_store, recover},
     uneven::UnevenCall,
 };
@@ -59,4 +59,9 @@ pub fn warn(text: &str) {
     // With a bad setting there is no log yet, and the next call will say why.
     let _ = log::load_settings();
     log::scoped(|| tracing::warn!("{text}"));
+}
+
+/// Prints a line that the program has asked for, whatever the log's level.
+pub fn print(text: &str) {
+    log::print_always(tracing::Level::INFO, text);
 }

@@ -65,6 +65,14 @@ pub struct Entry {
     pub source: Source,
 }
 
+impl Entry {
+    /// The value, or else the default if that is one value which could be typed.
+    pub fn effective(&self) -> Option<&str> {
+        let default = self.setting.default.strip_prefix('`').and_then(|it| it.strip_suffix('`'));
+        self.value.as_deref().or(default.filter(|it| !it.contains('`')))
+    }
+}
+
 /// The settings as they were when they were loaded.
 #[derive(Clone)]
 pub struct Settings {

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use allfold_bootstrap::{Family, InterfaceFilter, Transports};
+use allfold_bootstrap::{Encryption, Family, InterfaceFilter, Transports};
 use allfold_cuda::P2pLevel;
 use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
@@ -41,6 +41,15 @@ enum Reader {
 }
 
 impl Setting {
+    /// A value of this setting as a number, if it is one. A switch is 0 or 1.
+    pub fn integer(&self, value: &str) -> Option<i64> {
+        if self.choices == SWITCH {
+            value::nccl_switch(value).map(i64::from)
+        } else {
+            value.parse().ok()
+        }
+    }
+
     pub(super) fn apply(&self, values: &mut Values, value: &OsStr) -> Option<()> {
         match self.read {
             Text(read) => read(values, value.to_str()?),
@@ -62,6 +71,7 @@ pub(crate) struct Values {
     pub(crate) cache_bytes: Option<usize>,
     pub(crate) root: Option<String>,
     pub(crate) secret: Option<OsString>,
+    pub(crate) encrypt: Option<bool>,
     pub(crate) log: Option<LevelFilter>,
     pub(crate) enable: Option<bool>,
     pub(crate) quorum: Option<bool>,
@@ -93,6 +103,8 @@ pub(crate) struct Values {
     pub(crate) max_channels: Option<u32>,
     /// The program's choice, which is no setting and gives way to `network`.
     pub(crate) chosen_network: Option<Network>,
+    /// The program's request, which holds whatever `encrypt` says.
+    pub(crate) chosen_encryption: Option<Encryption>,
     /// Whether all ranks are known to be on this machine. No setting says so.
     pub(crate) one_machine: bool,
 }
@@ -182,6 +194,13 @@ pub static TABLE: &[Setting] = &[
         default: "the launcher's secret, else the [user's key](networking.md#secrets)",
         purpose: "What a rank must know to join a launcher's job, or at `ALLFOLD_ROOT` or `NCCL_COMM_ID`.",
         read: Bytes(|to, bytes| to.secret = Some(bytes.into())),
+    },
+    Setting {
+        name: "ALLFOLD_ENCRYPT",
+        choices: SWITCH,
+        default: "`0`",
+        purpose: "`1` [encrypts](networking.md#encryption) the data that crosses TCP, and turns RDMA off. Every rank sets it.",
+        read: Text(|to, text| set(&mut to.encrypt, value::switch(text))),
     },
     Setting {
         name: "ALLFOLD_LOG",

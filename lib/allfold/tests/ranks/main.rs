@@ -10,6 +10,8 @@ mod closed_streams;
 mod collectives;
 mod death;
 mod disagreement;
+mod elastic;
+mod encryption;
 mod fork;
 mod growth;
 mod guest;

@@ -41,6 +41,8 @@ use crate::{Gpu, Result};
 
 /// Buffers this large would not stay in the cache for their next reader anyway.
 const STREAMING_BYTES: usize = 16 << 20;
+/// What a kernel costs beside its plan.
+const LAUNCH_NANOSECONDS: f64 = 4000.0;
 
 /// What every launch of a communicator is made with. It never changes.
 pub(crate) struct Rig {
@@ -199,6 +201,10 @@ impl Launcher {
         unsafe { rig.kernels.launch(arguments, blocks, threads, target) }?;
         self.order.after(SEQUENCE_COLLECTIVE, target, blocks)?;
         rig.admission.launched(admitted, target)
+    }
+
+    pub(crate) fn estimate(&mut self, call: &Call) -> f64 {
+        LAUNCH_NANOSECONDS + self.planners[call.kind as usize].estimate(call)
     }
 
     pub(crate) fn has_graphs(&self) -> bool {

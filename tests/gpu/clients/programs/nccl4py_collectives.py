@@ -90,7 +90,7 @@ def groups():
     def simulated(mine, out, stream):
         nccl.group_start()
         world.allreduce(mine, out, nccl.SUM, stream=stream)
-        assert nccl.group_end(simulate=True).estimated_time < 0
+        assert nccl.group_end(simulate=True).estimated_time > 0
 
     assert_array_equal(result(ring, (SIZE, LENGTH)), EACH[LEFT])
     assert not result(simulated, (SIZE, LENGTH)).any()
