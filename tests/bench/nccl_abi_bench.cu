@@ -19,7 +19,6 @@
 // NVIDIA's library shares a GPU between ranks only with NCCL_MULTI_RANK_GPU_ENABLE=1 (2.30 has
 // it, 2.28 does not), or with `distinct-hosts`.
 #include <cuda_runtime.h>
-#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -27,7 +26,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <set>
@@ -37,14 +35,7 @@
 #include <vector>
 
 #include "elements.cuh"
-
-#define CHECK(call)                                          \
-  do {                                                       \
-    if (int code = (int)(call)) {                            \
-      fprintf(stderr, "%s failed with %d\n", #call, code);   \
-      _exit(1);                                              \
-    }                                                        \
-  } while (0)
+#include "library.cuh"
 
 typedef std::vector<std::string> Words;
 // In the order of their enums.
@@ -54,7 +45,6 @@ const Words kOperators = {"sum", "prod", "max", "min", "avg", "premulsum"};
 const Words kAlignments = {"aligned", "unaligned"};
 constexpr int kRounds = 5, kMaxRanks = 64, kScalarOnHost = 1;
 
-struct UniqueId { char bytes[128]; };
 struct Meeting { pthread_barrier_t barrier; UniqueId id; double micros[kMaxRanks]; };
 
 // One thing to time.
@@ -73,39 +63,6 @@ struct Options {
   std::vector<size_t> sizes = {8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20};
   std::vector<Cell> cells;
   bool threads = false, registered = false, distinct_hosts = false;
-};
-
-// The functions that we use, each found when the library is opened.
-struct Library {
-  void* handle;
-
-  template <typename Function>
-  Function* symbol(const char* name) {
-    void* address = handle ? dlsym(handle, name) : nullptr;
-    if (!address) { fprintf(stderr, "%s\n", dlerror()); _exit(1); }
-    return (Function*)address;
-  }
-
-  explicit Library(const char* path) : handle(dlopen(path, RTLD_NOW)) {}
-
-#define FUNCTION(name, ...) int (*name)(__VA_ARGS__) = symbol<int(__VA_ARGS__)>(#name)
-  FUNCTION(ncclGetUniqueId, UniqueId*);
-  FUNCTION(ncclCommInitRank, void**, int, UniqueId, int);
-  FUNCTION(ncclCommDestroy, void*);
-  FUNCTION(ncclMemAlloc, void*, size_t);
-  FUNCTION(ncclCommRegister, void*, void*, size_t, void**);
-  FUNCTION(ncclCommDeregister, void*, void*);
-  FUNCTION(ncclAllReduce, const void*, void*, size_t, int, int, void*, cudaStream_t);
-  FUNCTION(ncclReduce, const void*, void*, size_t, int, int, int, void*, cudaStream_t);
-  FUNCTION(ncclBroadcast, const void*, void*, size_t, int, int, void*, cudaStream_t);
-  FUNCTION(ncclAllGather, const void*, void*, size_t, int, void*, cudaStream_t);
-  FUNCTION(ncclReduceScatter, const void*, void*, size_t, int, int, void*, cudaStream_t);
-  FUNCTION(ncclSend, const void*, size_t, int, int, void*, cudaStream_t);
-  FUNCTION(ncclRecv, void*, size_t, int, int, void*, cudaStream_t);
-  FUNCTION(ncclRedOpCreatePreMulSum, int*, void*, int, int, void*);
-  FUNCTION(ncclRedOpDestroy, int, void*);
-  FUNCTION(ncclGroupStart, void);
-  FUNCTION(ncclGroupEnd, void);
 };
 
 static void call(Library& nccl, const Work& work, int op, char* in, char* out, void* comm, cudaStream_t stream) {
@@ -133,10 +90,6 @@ static void call(Library& nccl, const Work& work, int op, char* in, char* out, v
       break;
     case kCopy: CHECK(cudaMemcpyAsync(out, in, block, cudaMemcpyDeviceToDevice, stream)); break;
   }
-}
-
-static double now_micros() {
-  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 static Work work_of(const Cell& cell, int rank, int ranks) {

@@ -47,6 +47,7 @@ same_layouts! {
         forceAlgSelection CTAPolicy userProfilerTag launchCompletionEvent
     }
     ncclSimInfo_t { size magic version estimatedTime }
+    ncclWaitSignalDesc_t { opCnt peer sigIdx ctx }
     ncclEncryptionConfig_t { size magic version mode psk }
 }
 

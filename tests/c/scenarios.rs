@@ -72,6 +72,8 @@ scenarios! {
     encryption_needs_one_key_and_a_refusal_sends_nothing: "tcp";
     one_thread_grows_a_communicator_with_an_id_that_serves_once: "shm" "tcp";
     parameters_are_the_settings: "shm";
+    puts_go_round_a_ring_of_windows: "shm" "tcp";
+    one_thread_registers_windows_in_a_group: "shm" "tcp";
     a_simulated_group_takes_longer_with_more_bytes: "shm" "tcp";
 }
 

@@ -186,7 +186,7 @@ fn switched_off_it_passes_calls_on_or_says_why_it_cannot() {
         let output = client.output().unwrap();
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap())
     };
-    assert_eq!(run("1")[0], "0 22707 4 5");
+    assert_eq!(run("1")[0], "0 22707 4 4");
     assert_eq!(run("0"), ["0 99999 77 88", ""]);
     let [codes, complaint] = run("maybe");
     assert!(codes == "4 0 4 4" && complaint.contains("ALLFOLD_ENABLE"), "{codes} {complaint}");
@@ -194,6 +194,6 @@ fn switched_off_it_passes_calls_on_or_says_why_it_cannot() {
     fs::remove_file(folder.join("theirs/libnccl.so.2")).unwrap();
     let [codes, complaint] = run("0");
     // A machine may have a real one in its system folders.
-    let found_another = codes.starts_with("0 2") && !codes.starts_with("0 22707 4 5");
+    let found_another = codes.starts_with("0 2") && !codes.starts_with("0 22707 4 4");
     assert!(found_another || complaint.contains("no other libnccl.so.2"), "{codes} {complaint}");
 }

@@ -3,7 +3,7 @@
 # The last three parts need the CUDA toolkit, and `clients` pytest and the frameworks that tests/gpu/clients names.
 
 # shellcheck disable=SC2034
-parts=(shared threads mps host-memory proxy waiting crowd faults command sanitizer abi clients)
+parts=(shared threads mps host-memory proxy waiting crowd elastic faults command sanitizer abi clients)
 
 stop_mps() {
     [[ -d $scratch/mps ]] || return 0
@@ -81,6 +81,19 @@ part_crowd() {
     stop_mps
     check "$suite" processes 2 crowd --cases 10
     check "$queues" "$suite" threads 2 crowd --cases 10
+}
+
+part_elastic() {
+    local all=(puts suspension growth recorder --cases 18)
+    start_mps
+    check "$suite" processes 4 "${all[@]}"
+    check "$suite" processes 3 --per-host 2 "${all[@]}"
+    check NCCL_P2P_DISABLE=1 "$suite" processes 2 "${all[@]}"
+    check NCCL_CUMEM_ENABLE=0 "$suite" processes 2 "${all[@]}"
+    stop_mps
+    check "$suite" processes 3 "${all[@]}" signaller-death
+    check "$suite" processes 2 --per-host 1 puts signaller-death --cases 9
+    check "$queues" "$suite" threads 2 "${all[@]}"
 }
 
 part_faults() {

@@ -3,7 +3,7 @@
 # check says otherwise. tests/kit/gpu/README.md explains the variables.
 
 # shellcheck disable=SC2034
-parts=(collectives peers machines waiting faults)
+parts=(collectives peers machines waiting elastic faults)
 
 LD_LIBRARY_PATH=$(tests/kit/gpu/softgpu printenv LD_LIBRARY_PATH) || exit
 export LD_LIBRARY_PATH
@@ -85,6 +85,17 @@ part_waiting() {
     start check NCCL_CUMEM_ENABLE=0 SOFTGPU_CALLS_WAIT=0 "${small[@]}" threads 2 pending
     start check SOFTGPU_MULTIPROCESSORS=8 "${small[@]}" processes 2 crowd --cases 10
     start check SOFTGPU_MULTIPROCESSORS=16 SOFTGPU_DEVICES=1 SOFTGPU_MPS=1 "${small[@]}" processes 2 crowd --cases 5
+}
+
+part_elastic() {
+    at_once=3
+    local all=(puts suspension growth recorder --cases 12)
+    start check "${small[@]}" processes 3 "${all[@]}" signaller-death
+    start check "${small[@]}" processes 3 --per-host 2 "${all[@]}" signaller-death
+    start check "${small[@]}" threads 2 "${all[@]}"
+    start check NCCL_P2P_DISABLE=1 "${small[@]}" processes 2 "${all[@]}"
+    start check NCCL_CUMEM_ENABLE=0 "${small[@]}" processes 2 "${all[@]}"
+    start check SOFTGPU_DEVICES=1 "${small[@]}" processes 2 puts recorder --cases 12 signaller-death
 }
 
 part_faults() {

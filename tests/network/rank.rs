@@ -23,7 +23,7 @@ fn sum(world: &Communicator, count: usize) -> Result<()> {
 }
 
 fn run() -> Result<()> {
-    let mut world = join()?;
+    let (mut world, mut part) = (join()?, None);
     println!("joined");
     for line in io::stdin().lines().map_while(io::Result::ok) {
         let mut words = line.split(' ');
@@ -35,6 +35,16 @@ fn run() -> Result<()> {
                 sum(&world, 1000)?;
                 thread::sleep(Duration::from_millis(10));
             },
+            // Each step takes this many milliseconds before its sum.
+            "steps" => {
+                let pause = Duration::from_millis(number() as u64);
+                loop {
+                    thread::sleep(pause);
+                    sum(&world, 1000)?;
+                }
+            }
+            "split" => part = world.split(Some(number() as u32), 0)?,
+            "sum-in-part" => sum(part.as_ref().expect("a split"), number())?,
             "send" => {
                 let peer = number();
                 world.send(&vec![7u8; number()][..], peer)?;

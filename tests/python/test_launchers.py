@@ -105,3 +105,11 @@ def test_an_unchanged_training_library_gives_gloos_losses(library):
 
 def test_the_manual_shows_the_tutorial_as_it_is():
     assert TUTORIAL.read_text() in (TUTORIAL.parents[3] / "docs/python.md").read_text()
+
+
+def test_elastic_training_ends_where_an_undisturbed_run_does():
+    example = TUTORIAL.with_name("elastic.py")
+    lines = said(sys.executable, example, "--failures=30", "--every=0.05").splitlines()
+    assert sum(line.startswith("failure ") for line in lines) == 30
+    first, last = (float(lines[at].split()[1]) for at in (-12, -2))
+    assert last < first / 2 and float(lines[-1].split()[-1]) < 1e-4, lines[-13:]

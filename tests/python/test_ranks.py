@@ -14,6 +14,8 @@ LAUNCHES = [
     Launch(PROGRAMS / "arrays.py", 2, "dlpack", environment=OVER_TCP),
     Launch(PROGRAMS / "arrays.py", 2, "torch"),
     Launch(PROGRAMS / "objects.py", 3),
+    Launch(PROGRAMS / "elastic.py", 3, "numpy"),
+    Launch(PROGRAMS / "elastic.py", 4, "numpy", environment=OVER_TCP),
     Launch(PROGRAMS / "faults.py", 3, "shm"),
     Launch(PROGRAMS / "faults.py", 3, "tcp", environment=OVER_TCP),
     Launch(PROGRAMS / "distributed.py", 3, "allfold", "cpu", seconds=400),

@@ -4,7 +4,7 @@
  *
  * Of the functions that set-up and tear-down call, it exports those that its generation had, by the
  * dates in CUDA's cudaTypedefs.h. It refuses what that driver would: newer PTX, machine code and
- * attributes, and calls before cuInit or without a context. Of the kernels it runs only the probe.
+ * attributes, and calls before cuInit or without a context. Of the kernels it runs only the probe, and lets the clock pass.
  *
  * With LOSES_PEER_WRITES defined, mappings succeed but a kernel's writes to a peer vanish. With
  * REACHES_PAGEABLE, the GPU claims to reach all memory of the process.
@@ -73,8 +73,8 @@ int cuCtxGetDevice(int *device) { NEEDS_CONTEXT; GIVE(device, 0); }
 
 /* Modules. */
 
-struct function { int sm, is_probe; };
-struct module { struct function other, probe; size_t size; char image[]; };
+struct function { int sm, is_probe, is_clock; };
+struct module { struct function other, probe, clock; size_t size; char image[]; };
 
 static int judge_machine_code(const Elf64_Ehdr *header, int *built_for) {
     /* Releases take the newer layout from CUDA 13 and the older from CUDA 11. */
@@ -104,7 +104,7 @@ int cuModuleLoadData(struct module **module, const void *image) {
     if (refusal) return refusal;
     size_t size = is_elf ? header->e_shoff : strlen(image);
     if (!(*module = malloc(sizeof **module + size))) return OUT_OF_MEMORY;
-    **module = (struct module){{sm, 0}, {sm, 1}, size};
+    **module = (struct module){{sm, 0, 0}, {sm, 1, 0}, {sm, 0, 1}, size};
     memcpy((*module)->image, image, size);
     return OK;
 }
@@ -112,6 +112,7 @@ int cuModuleLoadData(struct module **module, const void *image) {
 int cuModuleGetFunction(void **function, struct module *module, const char *name) {
     NEEDS_CONTEXT;
     if (!memmem(module->image, module->size, name, strlen(name))) return NOT_FOUND;
+    if (!strcmp(name, "allfold_clock")) GIVE(function, &module->clock);
     GIVE(function, strcmp(name, "allfold_probe") ? &module->other : &module->probe);
 }
 
@@ -131,6 +132,7 @@ enum { PROOF = 2 };
 int cuLaunchKernel(struct function *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x,
                    unsigned y, unsigned z, unsigned shared, void *stream, struct probe **arguments, void **extra) {
     NEEDS_CONTEXT;
+    if (function->is_clock) return OK;
     if (!function->is_probe) return NOT_SUPPORTED;
     struct probe *probe = arguments[0];
     if (probe->verdict) GIVE(probe->verdict, probe->inbox[PROOF] && probe->outbox[PROOF]);

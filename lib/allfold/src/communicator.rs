@@ -9,7 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Result, lineage::Parent, log, recipe::Recipe, state::State, watch::Watcher};
+use crate::{
+    Counters, Result, inspect, lineage::Parent, log, recipe::Recipe, state::State, watch::Watcher,
+};
 
 /// One rank of a group that makes collective calls together.
 ///
@@ -50,6 +52,12 @@ impl Communicator {
     /// The error that ended this communicator, if one has. It does not wait.
     pub fn status(&self) -> Result<()> {
         self.state.status()
+    }
+
+    /// This rank's totals since it joined, as `allfold status` shows them.
+    pub fn counters(&self) -> Result<Counters> {
+        self.state.bootstrap().check_process()?;
+        Ok(inspect::counters(&self.state.tallies()))
     }
 
     /// Waits for the GPU calls that are queued, and reports how they ended. After a failure, what

@@ -1,7 +1,7 @@
 //! This rank's recent calls, on every backend, and their comparison with a peer's.
 
 use allfold_bootstrap::{Bootstrap, Cause, Failure, MAX_FAREWELL};
-use allfold_plan::{Fingerprint, Kind, Memory};
+use allfold_plan::{Fingerprint, Memory};
 
 use crate::backend::{Backend, Backends};
 
@@ -10,18 +10,12 @@ const FAREWELL_CALLS: u32 = 16;
 // A fingerprint is encoded in at most 20 bytes.
 const _: () = assert!(Memory::ALL.len() * FAREWELL_CALLS as usize * 20 < MAX_FAREWELL);
 
-/// Sends and receives are numbered apart, and their own messages compare them.
-pub(crate) fn is_collective(call: Fingerprint) -> bool {
-    call.kind().is_some_and(|kind| kind != Kind::Send)
-}
-
 pub(crate) fn words(call: Fingerprint) -> String {
-    format!("call {} ({call})", call.number())
-}
-
-/// Whether no rank can finish this call before all have started it.
-fn needs_every_rank(call: Fingerprint) -> bool {
-    call.kind().is_some_and(|kind| !kind.has_root() && !kind.is_scan() && !kind.is_point_to_point())
+    if call.is_one_sided() {
+        format!("a {call}")
+    } else {
+        format!("call {} ({call})", call.number())
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -39,7 +33,7 @@ impl History<'_> {
     /// Our call with the number of `theirs`, if we have made it and it is another.
     fn differing(self, theirs: Fingerprint) -> Option<Fingerprint> {
         let ours = self.backends.of(theirs.memory())?.recorded(theirs.number());
-        ours.filter(|&ours| ours != theirs && is_collective(theirs))
+        ours.filter(|&ours| ours != theirs && theirs.is_collective())
     }
 
     /// Fails the job if the call in which `peer` waits for this rank can never succeed.
@@ -47,7 +41,7 @@ impl History<'_> {
         let bootstrap = self.bootstrap;
         if let Some(ours) = self.differing(theirs) {
             bootstrap.fail(self.disagreement(peer, ours, theirs));
-        } else if needs_every_rank(theirs) && self.is_ahead(theirs) {
+        } else if theirs.needs_every_rank() && self.is_ahead(theirs) {
             // The peer waits for us, and would only learn when we came that the call cannot
             // succeed.
             if let Some(gone) = (0..bootstrap.size()).find(|&rank| bootstrap.has_left(rank)) {

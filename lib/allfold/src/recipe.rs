@@ -109,6 +109,7 @@ impl Recipe {
             stream_waits: self.values.stream_waits != Some(false),
             kernels: self.values.kernels.clone(),
             hold_on_failure: self.nccl_rules,
+            times_every_call: self.values.trace.is_some(),
         }
     }
 }

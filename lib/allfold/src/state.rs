@@ -5,7 +5,7 @@
 
 use std::{
     sync::{
-        Mutex, OnceLock,
+        Mutex, Once, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
@@ -16,13 +16,16 @@ use allfold_bootstrap::{Bootstrap, Cause, Failure};
 use allfold_cuda::Engine;
 use allfold_host::Executor;
 use allfold_os::lock;
+use allfold_plan::{Memory, PeerTally, Tally, Wait};
 
 use crate::{
     Error, Result,
     backend::{Backend, Backends, Stop},
     history::History,
+    inspect::{Nvtx, Recorder},
     log,
-    recipe::Timeouts,
+    one_sided::OneSided,
+    recipe::{Recipe, Timeouts},
 };
 
 pub(crate) struct State {
@@ -32,7 +35,12 @@ pub(crate) struct State {
     bootstrap: Bootstrap,
     timeouts: Mutex<Timeouts>,
     error: OnceLock<Error>,
+    concluded: Once,
     is_aborted: AtomicBool,
+    is_suspended: AtomicBool,
+    one_sided: OnceLock<OneSided>,
+    pub(crate) recorder: Recorder,
+    pub(crate) nvtx: Option<&'static Nvtx>,
 }
 
 impl AsRef<Executor> for State {
@@ -42,17 +50,21 @@ impl AsRef<Executor> for State {
 }
 
 impl State {
-    pub(crate) fn new(bootstrap: Bootstrap, backends: Backends, timeouts: Timeouts) -> Self {
-        let (rank, size) = (bootstrap.rank(), bootstrap.size());
-        Self {
-            rank,
-            size,
+    pub(crate) fn new(bootstrap: Bootstrap, backends: Backends, recipe: &Recipe) -> Result<Self> {
+        Ok(Self {
+            rank: bootstrap.rank(),
+            size: bootstrap.size(),
             backends,
-            bootstrap,
-            timeouts: timeouts.into(),
+            timeouts: recipe.timeouts().into(),
             error: OnceLock::new(),
+            concluded: Once::new(),
             is_aborted: false.into(),
-        }
+            is_suspended: false.into(),
+            one_sided: OnceLock::new(),
+            recorder: Recorder::new(&bootstrap, recipe)?,
+            nvtx: recipe.values.nvtx_tool.as_deref().and_then(Nvtx::get),
+            bootstrap,
+        })
     }
 
     #[inline]
@@ -89,6 +101,61 @@ impl State {
         self.gpu().ok_or_else(no_gpu)
     }
 
+    /// Refuses a call in a forked child, or while the communicator is suspended.
+    #[inline]
+    pub(crate) fn check_usable(&self) -> Result<()> {
+        self.bootstrap.check_process()?;
+        if self.is_suspended() { Err(suspended()) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.is_suspended.load(Relaxed)
+    }
+
+    pub(crate) fn set_suspended(&self, is_suspended: bool) {
+        self.is_suspended.store(is_suspended, Relaxed);
+    }
+
+    pub(crate) fn one_sided(&self) -> &OneSided {
+        self.one_sided.get_or_init(|| OneSided::new(&self.bootstrap))
+    }
+
+    /// What the calls are waiting for, each with when it last moved, where that is known.
+    pub(crate) fn waits(&self) -> Vec<(Wait, Option<Instant>)> {
+        let one_sided = self.one_sided.get().into_iter().flat_map(OneSided::waits);
+        let all = self
+            .backends
+            .all()
+            .flat_map(Backend::waits)
+            .chain(one_sided.map(|(wait, since)| (wait, Some(since))));
+        all.filter(|(wait, _)| wait.peer < self.size).collect()
+    }
+
+    pub(crate) fn host_tally(&self) -> Tally {
+        let mut tally = self.backends.host.tally();
+        let traffic = self.one_sided.get().map(|it| lock(&it.traffic).clone());
+        for (peer, [sent, waited]) in traffic.into_iter().flatten() {
+            let place =
+                tally.peers.binary_search_by_key(&peer, |it| it.peer).unwrap_or_else(|place| {
+                    tally.peers.insert(
+                        place,
+                        PeerTally { peer, link: self.backends.host.link(peer), sent: 0, waited: 0 },
+                    );
+                    place
+                });
+            tally.peers[place].sent += sent;
+            tally.peers[place].waited += waited;
+        }
+        tally
+    }
+
+    /// The totals on each kind of memory.
+    pub(crate) fn tallies(&self) -> Vec<(Memory, Tally)> {
+        let on_gpu = self.gpu().map(|engine| (Memory::Device, engine.tally()));
+        [(Memory::Host, self.host_tally())].into_iter().chain(on_gpu).collect()
+    }
+
     pub(crate) fn history(&self) -> History<'_> {
         History { bootstrap: &self.bootstrap, backends: &self.backends }
     }
@@ -122,6 +189,12 @@ impl State {
             error
         });
         self.quiesce(Stop::Failed);
+        // The program may end at once when it has the error.
+        self.concluded.call_once(|| {
+            if *error != Error::Aborted {
+                self.recorder.conclude(&self.backends, Some(error.to_string()))
+            }
+        });
         error.clone()
     }
 
@@ -208,6 +281,7 @@ impl State {
 
     fn quiesce(&self, why: Stop) {
         self.backends.all().for_each(|backend| backend.quiesce(why));
+        self.one_sided.get().filter(|_| why == Stop::Closed).inspect(|it| it.close());
     }
 
     fn explain(&self, failure: Failure) -> Error {
@@ -220,6 +294,11 @@ impl State {
         }
         .into()
     }
+}
+
+#[cold]
+fn suspended() -> Error {
+    Error::InvalidUsage("this communicator is suspended: resume it first (ncclCommResume)".into())
 }
 
 #[cold]

@@ -14,6 +14,8 @@ mod prefix;
 mod python;
 mod run;
 mod settings;
+mod status;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -31,6 +33,8 @@ struct Cli {
 enum Command {
     Bench(bench::Args),
     Run(run::Args),
+    Status(status::Args),
+    Trace(trace::Args),
     Exec(exec::Args),
     Default(default::Args),
     Check(check::Args),
@@ -47,6 +51,8 @@ fn main() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
         Command::Bench(args) => bench::run(args),
         Command::Run(args) => run::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Trace(args) => trace::run(args),
         Command::Exec(args) => exec::run(args),
         Command::Default(args) => default::run(args),
         Command::Check(args) => check::run(args),

@@ -161,7 +161,7 @@ template <class Fold, class Blocks> struct Channel {
     for (SpinWait spin_wait; stopped && !spin_wait.is_stopped(args.context, op.index, SEQUENCE_COLLECTIVE, call);) {}
     if (team.any(stopped)) return false;
     if (active && charge.is_message()) {
-      if (op.writes) charge.queue.post(stamp(), zero_copy, entry.bytes);
+      if (op.writes) charge.queue.post(stamp(), zero_copy, entry.bytes), count_sent(args.context, op.index, entry.bytes);
       else charge.queue.release();
       Queue::counters(args.context, op.index, queue_of(op), op.writes)->messages = charge.queue.messages;
     }
@@ -219,7 +219,7 @@ INLINE void arrive(const Context& context, u64 turn_barrier, Fingerprint call) {
   if (load32(FIELD(Status, context.status, stop))) return store32(doorbell, 1);
 #pragma unroll 1
   for (u32 rank = 0; rank < context.ranks; rank++)
-    if (i32(load32(FIELD(TurnBarrier, turn_barrier, arrivals[rank])) - arrivals) < 0) return;
+    if (i32(load32(FIELD(TurnBarrier, turn_barrier, arrivals[rank])) - arrivals) < 0) return note_awaited(context, rank, true);
 #pragma unroll 1
   for (u32 rank = 0; rank < context.ranks; rank++) store32(FIELD(TurnBarrier, turn_barrier, doorbells[rank]), 1);
 }
@@ -233,6 +233,8 @@ template <class Fold, class Blocks> INLINE void run_plan(const Collective& args,
   await_previous_kernel();
   const Fingerprint call = numbered(args.fingerprint, load32(calls));
   const bool failed = has_failed(context);
+  __shared__ u64 start;
+  if (thread_index() == block_threads() - 1) start = args.first_iteration ? load64(FIELD(State, context.state, started)) : now();
   if (block_index() == 0 && thread_index() == block_threads() - 1 && args.first_iteration == 0)
     publish(FIELD(Status, context.status, history[call.z % HISTORY * 4]), call);
   if (block_index() == 0 && thread_index() == block_threads() - 1 && args.ticket) store32(FIELD(Status, context.status, ticket), args.ticket);
@@ -246,10 +248,14 @@ template <class Fold, class Blocks> INLINE void run_plan(const Collective& args,
   fence_device();
   if (atomic_add(blocks_done, 1) != grid_blocks() - 1) return;
   store32(blocks_done, 0);
-  if (args.turn_barrier) return arrive(context, args.turn_barrier, call);
+  if (args.turn_barrier) return store64(FIELD(State, context.state, started), start), arrive(context, args.turn_barrier, call);
   store32(calls, call.z + 1);
-  if (has_failed(context)) await_release(context);
-  else if (args.zero_copy_launch) store32(FIELD(Status, context.status, returned), args.zero_copy_launch);
+  if (has_failed(context)) {
+    await_release(context);
+  } else {
+    if (args.zero_copy_launch) store32(FIELD(Status, context.status, returned), args.zero_copy_launch);
+    record_collective(context, call, start);
+  }
   count_finished(context, SEQUENCE_COLLECTIVE);
 }
 

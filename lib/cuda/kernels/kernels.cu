@@ -11,6 +11,7 @@
 #include "operators.cuh"
 #include "fold.cuh"
 #include "spin_wait.cuh"
+#include "recorder.cuh"
 #include "queue.cuh"
 #include "tasks.cuh"
 #include "sum_fold.cuh"
@@ -23,12 +24,15 @@
 #include "two_shot.cuh"
 #include "overflow.cuh"
 #include "point_to_point.cuh"
+#include "one_sided.cuh"
 
 // Writes a word to a peer, or once the peer has too, says whether both words can be read.
 extern "C" __global__ void allfold_probe(const Probe probe) {
   if (!probe.verdict) return store32(probe.endpoint.outbox + MAILBOX_PROOF, 1);
   store32(probe.verdict, load32(probe.endpoint.inbox + MAILBOX_PROOF) == 1 && load32(probe.endpoint.outbox + MAILBOX_PROOF) == 1);
 }
+
+extern "C" __global__ void allfold_clock(const Clock clock) { store64(clock.time, now()); }
 
 // Holds its stream until a sequence has finished the work that other streams were given earlier.
 // It needs no way out of its own: once stopped, the earlier kernels end, and two kernels of a sequence must not run at once even then.

@@ -12,6 +12,8 @@ static const u32 HISTORY = 256u;
 static const u32 MAILBOX_REVOKED = 0u;
 static const u32 MAILBOX_PROXIED = 4u;
 static const u32 MAILBOX_PROOF = 8u;
+static const u32 MAILBOX_SIGNALS = 128u;
+static const u32 SIGNALS = 32u;
 static const u32 MAILBOX_QUEUES = 256u;
 static const u32 QUEUE_BYTES = 256u;
 static const u32 QUEUE_CREDIT = 128u;
@@ -25,7 +27,9 @@ static const u32 PUBLISHED = 2147483648u;
 static const u32 SEQUENCE_COLLECTIVE = 0u;
 static const u32 SEQUENCE_SEND = 1u;
 static const u32 SEQUENCE_RECEIVE = 2u;
-static const u32 SEQUENCES = 3u;
+static const u32 SEQUENCE_PUT = 3u;
+static const u32 SEQUENCE_SIGNAL_WAIT = 4u;
+static const u32 SEQUENCES = 5u;
 static const u32 COUNTED = 1u;
 static const u32 STREAMING = 2u;
 static const u32 FOLDS = 4u;
@@ -33,6 +37,7 @@ static const u32 ZERO_COPY = 8u;
 static const u32 ZERO_COPY_OUTPUT = 16u;
 static const u32 PROXIED = 32u;
 static const u32 UNEVEN = 64u;
+static const u32 TIMES_EVERY_CALL = 128u;
 static const u32 OF_BLOCK = 1073741824u;
 static const u32 PLACE_INPUT = 0u;
 static const u32 PLACE_OUTPUT = 1u;
@@ -42,6 +47,16 @@ static const u32 PLACE_PEER = 4u;
 static const u32 ACTION_COPY = 0u;
 static const u32 ACTION_FOLD = 1u;
 static const u32 FOLD_DEPTH = 10u;
+static const u32 RECENT = 16u;
+static const u32 JOURNAL_ENTRIES = 2048u;
+static const u32 TIMED_FROM = 64000u;
+static const u32 TIMED_BYTES = 1048576u;
+static const u32 IS_SEND = 2147483648u;
+static const u32 RELAY_CELLS = 8u;
+static const u32 RELAY_CELL_BYTES = 262144u;
+static const u32 RELAY_DATA = 4096u;
+static const u32 RELAY_RING_BYTES = 2101248u;
+static const u32 NO_SIGNAL = 4294967295u;
 struct Context {
   u64 state;
   u64 status;
@@ -58,6 +73,25 @@ struct Endpoint {
   u64 outbox;
 };
 static_assert(sizeof(Endpoint) == 16, "Endpoint");
+struct Traffic {
+  u64 sent;
+  u64 waited;
+};
+static_assert(sizeof(Traffic) == 16, "Traffic");
+struct Timed {
+  u32 fingerprint[4];
+  u64 start;
+  u64 end;
+};
+static_assert(sizeof(Timed) == 32, "Timed");
+struct JournalEntry {
+  Timed timed;
+  u32 peer;
+  u32 waited;
+  u32 index;
+  u32 check;
+};
+static_assert(sizeof(JournalEntry) == 48, "JournalEntry");
 struct Counters {
   u32 messages;
   u32 calls;
@@ -73,16 +107,26 @@ struct State {
   u32 blocks_done;
   u32 arrivals;
   u32 latest_one_shot;
+  u32 put_blocks_done;
+  u32 journaled;
+  u64 started;
+  u64 active;
+  u64 awaited_at;
+  u32 awaited;
+  u32 is_awaited_to_the_end;
+  Timed recent[16];
+  u32 zero[4];
   u32 one_shots[32];
 };
-static_assert(sizeof(State) == 152, "State");
+static_assert(sizeof(State) == 720, "State");
 struct Status {
   u32 stop;
   u32 release;
   u32 culprit;
   u32 ticket;
   u32 returned;
-  u32 unused[3];
+  u32 unused;
+  u64 relay;
   u32 ours[4];
   u32 theirs[4];
   u32 paused[4];
@@ -90,12 +134,12 @@ struct Status {
 };
 static_assert(sizeof(Status) == 4176, "Status");
 struct PeerStatus {
-  u32 waits[12];
+  u32 waits[20];
   u32 launches[4];
   u64 overflow;
   u64 overflow_at_peer;
 };
-static_assert(sizeof(PeerStatus) == 80, "PeerStatus");
+static_assert(sizeof(PeerStatus) == 112, "PeerStatus");
 struct TurnBarrier {
   u32 arrivals[64];
   u32 doorbells[64];
@@ -228,6 +272,60 @@ struct LongPointToPointGroup {
   PointToPointGroup group;
 };
 static_assert(sizeof(LongPointToPointGroup) == 2648, "LongPointToPointGroup");
+struct Signals {
+  u32 sent[32];
+  u32 landed[32];
+  u32 taken[32];
+  u32 is_relayed;
+};
+static_assert(sizeof(Signals) == 388, "Signals");
+struct RelayCell {
+  u64 place;
+  u32 bytes;
+  u32 peer;
+  u32 window;
+  u32 signal;
+};
+static_assert(sizeof(RelayCell) == 24, "RelayCell");
+struct RelayRing {
+  u32 posted;
+  u32 consumed;
+  RelayCell cells[8];
+};
+static_assert(sizeof(RelayRing) == 200, "RelayRing");
+struct Put {
+  Context context;
+  u32 fingerprint[4];
+  u64 signals;
+  u64 source;
+  u64 target;
+  u64 bytes;
+  u32 piece_bytes;
+  u32 peer;
+  u32 window;
+  u32 signal;
+  u32 is_relayed;
+  u32 unused;
+};
+static_assert(sizeof(Put) == 120, "Put");
+struct AwaitedSignals {
+  u32 peer;
+  u32 signal;
+  u32 count;
+};
+static_assert(sizeof(AwaitedSignals) == 12, "AwaitedSignals");
+struct SignalWait {
+  Context context;
+  u64 signals;
+  u32 kind;
+  u32 count;
+  AwaitedSignals awaited[32];
+};
+static_assert(sizeof(SignalWait) == 448, "SignalWait");
+struct Clock {
+  u64 time;
+};
+static_assert(sizeof(Clock) == 8, "Clock");
 struct Probe {
   Endpoint endpoint;
   u64 verdict;

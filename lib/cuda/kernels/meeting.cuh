@@ -49,7 +49,8 @@ struct Meeting {
   }
 };
 
-// A kernel's body. A Mover has `run(failed)`, which greets and is false if told to stop, and `spoil_output()`.
+// A kernel's body. A Mover has `run(failed)`, which greets and is false if told to stop, `spoil_output()`,
+// and `bytes_to(peer)`.
 template <class Mover, class Arguments> INLINE void meet(const Arguments& arguments, const OneShot& args) {
   const Context& context = args.context;
   const u64 counter = FIELD(State, context.state, one_shots[block_index()]), calls = FIELD(State, context.state, calls);
@@ -57,7 +58,10 @@ template <class Mover, class Arguments> INLINE void meet(const Arguments& argume
   const u32 one_shots = load32(counter), number = block_index() == 0 ? load32(calls) : 0;
   bool failed = has_failed(context);
   if (block_threads() <= ONE_SHOT_THREADS / 2 && grid_blocks() <= 2) admit_next_kernel();
-  if (block_index() == 0 && thread_index() == block_threads() - 1) store32(FIELD(State, context.state, latest_one_shot), number);
+  // The last warp records the call, while the first ends it.
+  __shared__ u64 start;
+  const bool records = block_index() == 0 && thread_index() == block_threads() - 1;
+  if (records) start = now(), store32(FIELD(State, context.state, latest_one_shot), number);
   const Meeting meeting = {args, numbered(args.fingerprint, number), one_shots | 1u << 31, (2 * block_index() + one_shots % 2) * args.buffer_bytes};
   const Mover mover = {arguments, meeting};
   failed = any_in_block(!mover.run(failed));
@@ -67,6 +71,10 @@ template <class Mover, class Arguments> INLINE void meet(const Arguments& argume
     for (u32 rank = 0; rank < context.ranks && !failed; rank++)
       if (rank != context.rank) wipe(args.endpoints[rank].inbox + meeting.buffer, args.buffer_bytes);
     any_in_block(false);
+  }
+  if (block_index() == 0 && thread_index() >= block_threads() - WARP && !failed) {
+    if (meeting.greets()) count_sent(context, meeting.peer(), mover.bytes_to(meeting.peer()));
+    if (records) record_collective(context, meeting.call, start);
   }
   if (thread_index() != 0) return;
   store32(counter, one_shots + 1);

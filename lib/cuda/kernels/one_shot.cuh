@@ -82,6 +82,8 @@ struct OneShotMover {
     return !moves || SPECIALISED(receive, words);
   }
 
+  INLINE u32 bytes_to(u32 peer) const { return (args.sends >> peer & 1) * args.bytes; }
+
   INLINE void spoil_output() const {
 #pragma unroll 1
     for (u32 rank = 0; rank < args.context.ranks; rank++)

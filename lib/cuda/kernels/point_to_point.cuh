@@ -5,6 +5,11 @@
 // number of peers advance independently on any number of blocks. A receive from oneself copies
 // straight from its send, whose route has no items.
 
+// When an item's point-to-point call began, or 0 while it is not timed, and when it was last seen to wait.
+struct Stopwatch {
+  u64 start, waiting;
+};
+
 // Where a launch's routes and point-to-point calls are. Each place has a kernel: choosing within one costs every call 0.6 us.
 struct InArguments {
   static INLINE Route route(const PointToPointGroup& args, u32 index) { return args.routes[index]; }
@@ -25,6 +30,7 @@ struct InTable {
 
 template <class List> struct Item {
   const PointToPointGroup& args;
+  Stopwatch& stopwatch;  // In shared memory, which leaves the registers to the data.
   Queue queue;
   Overflow overflow;
   SpinWait spin_wait;
@@ -36,8 +42,8 @@ template <class List> struct Item {
   u32 number;      // Point-to-point calls that this channel has finished. Only on channel 0 is that the call's number.
   u64 at;          // Where the next message starts in the point-to-point call.
 
-  INLINE explicit Item(const PointToPointGroup& args)
-      : args(args), queue(), overflow(), peer(0), channel(0), sends(false), twin(0), index(0), end(0), operation(), number(0), at(0) {}
+  INLINE Item(const PointToPointGroup& args, Stopwatch& stopwatch)
+      : args(args), stopwatch(stopwatch), queue(), overflow(), peer(0), channel(0), sends(false), twin(0), index(0), end(0), operation(), number(0), at(0) {}
 
   INLINE u32 sequence() const { return sends ? SEQUENCE_SEND : SEQUENCE_RECEIVE; }
   INLINE Counters* counters() const { return Queue::counters(args.context, peer, args.first_queue + channel, sends); }
@@ -74,6 +80,7 @@ template <class List> struct Item {
 #pragma unroll 1
     while (!is_done() && (operation = List::operation(args, index)).channels <= channel) index++;
     at = u64(channel) * operation.chunk;
+    stopwatch.start = operation.bytes >= TIMED_BYTES || (args.context.flags & TIMES_EVERY_CALL) ? now() : 0;
   }
 
   INLINE void step() {
@@ -95,8 +102,11 @@ template <class List> struct Item {
   }
 
   INLINE bool is_stopped() {
-    if (spin_wait.polls % SpinWait::POLLS == SpinWait::POLLS - 1)
+    if (spin_wait.polls % SpinWait::POLLS == SpinWait::POLLS - 1) {
       store32(FIELD(PeerStatus, peer_status(args.context, peer), launches[sequence()]), args.serial);
+      stopwatch.waiting = now();
+      if (!stopwatch.start) stopwatch.start = stopwatch.waiting;
+    }
     return spin_wait.is_stopped(args.context, peer, sequence(), call());
   }
 
@@ -124,7 +134,16 @@ template <class List> struct Item {
     else if (sends) queue.post(call(), 0, bytes());
     else if (!twin) queue.release();
     spin_wait.end();
+    if (channel == 0 && at + u64(operation.channels) * operation.chunk >= operation.bytes) record();
     step();
+  }
+
+  // The first channel speaks for the call.
+  INLINE void record() const {
+    if (sends) count_sent(args.context, peer, operation.bytes);
+    const u64 start = stopwatch.start, end = start ? now() : 0;
+    if (!start || !is_for_the_journal(args.context, start, end)) return;
+    journal(args.context, call(), start, end, (peer + 1) | (sends ? IS_SEND : 0), stopwatch.waiting > start ? stopwatch.waiting - start : 0);
   }
 
   // False if told to stop.
@@ -141,8 +160,11 @@ template <class List> INLINE void run_point_to_point(const PointToPointGroup& ar
   const u32 teams = grid_blocks() * (block_threads() / TEAM_THREADS);
   const u32 items = (args.items + teams - 1 - team.index) / teams;
   const bool minds = team.member < items;
-  Item<List> item(args);
+  __shared__ Stopwatch stopwatches[BLOCK_TEAMS * TEAM_THREADS];
+  Item<List> item(args, stopwatches[thread_index()]);
+  item.stopwatch.waiting = 0;
   await_previous_kernel();
+  if (block_index() == 0 && thread_index() == block_threads() - 1) note_active(args.context);
   if (minds) item.open(team.index + team.member * teams);
 
   bool failed = team.any(has_failed(args.context));
@@ -177,7 +199,7 @@ template <class List> INLINE void run_point_to_point(const PointToPointGroup& ar
   // Once the kernel ends, the caller may end its process.
   if (!failed && (args.context.flags & PROXIED)) failed = !item.await_delivery();
   if (failed) await_release(args.context);
-  count_finished(args.context, 2 * item.peer + item.sequence());
+  count_finished(args.context, 2 * item.peer + SEQUENCE_SIGNAL_WAIT + item.sequence());
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_point_to_point(const PointToPointGroup args) { run_point_to_point<InArguments>(args); }

@@ -93,6 +93,15 @@ INLINE u32 atomic_add(u64 address, u32 value) {
   return before;
 }
 
+INLINE void add64(u64 address, u64 value) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory"); }
+
+// Nanoseconds. GPUs before Hopper advance it about once a microsecond.
+INLINE u64 now() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 // Volatile accesses.
 INLINE u32 load8(u64 address) {
   u32 value;

@@ -29,6 +29,10 @@ INLINE u64 wait_record(const Context& context, u32 peer, u32 sequence) { return 
 
 INLINE bool has_failed(const Context& context) { return load32(FIELD(State, context.state, failed)) != 0; }
 
+INLINE void note_awaited(const Context& context, u32 peer, bool to_the_end) {
+  store128(FIELD(State, context.state, awaited_at), vector_of(now(), join(peer + 1, to_the_end)));
+}
+
 // One wait. Host memory is a bus transaction away, so it is looked at only every so many polls.
 struct SpinWait {
   static const u32 POLLS = 1024;
@@ -49,6 +53,7 @@ struct SpinWait {
     if (polls % POLLS == POLLS - 1) {
       if (record && record != wait_record(context, peer, sequence)) withdraw(record);
       publish(record = wait_record(context, peer, sequence), call);
+      if (sequence == SEQUENCE_COLLECTIVE) note_awaited(context, peer, false);
     }
     return is_stopped(context);
   }

@@ -190,6 +190,8 @@ struct TwoShotMover {
     return ranks > 4 ? run_for<8>(!failed) : ranks > 2 ? run_for<4>(!failed) : run_for<2>(!failed);
   }
 
+  INLINE u32 bytes_to(u32 peer) const { return (1 + (two_shot.one_shot.sends >> peer & 1)) * two_shot.one_shot.bytes; }
+
   INLINE void spoil_output() const {
     const OneShot& args = two_shot.one_shot;
 #pragma unroll 1

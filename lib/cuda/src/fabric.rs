@@ -43,8 +43,9 @@ pub(crate) struct Fabric {
     pub turn_barrier: Option<Arc<Pinned>>,
     /// Cells in each [overflow ring](crate::overflow).
     pub overflow_depth: u32,
-    _proxy: Option<Proxy>,
-    _regions: Vec<Region>,
+    pub proxy: Option<Proxy>,
+    /// The inboxes of this machine's ranks in their order, or in host memory the mailboxes.
+    pub regions: Vec<Region>,
 }
 
 /// The ranks of this host. An inbox has a mailbox for each of them but its owner, then the
@@ -111,8 +112,8 @@ impl Fabric {
             multicast_buffer,
             turn_barrier,
             overflow_depth,
-            _proxy: proxy,
-            _regions: regions,
+            proxy,
+            regions,
         })
     }
 }

@@ -21,7 +21,7 @@ static BASELINE: &[u8] = include_bytes!("../kernels/baseline.ptx");
 static MACHINE_CODE: &[(i32, &[u8])] = include!(concat!(env!("OUT_DIR"), "/machine_code.rs"));
 static LOADED: PerProcess<Mutex<Vec<Weak<Kernels>>>> = PerProcess::new();
 
-const NAMES: [&CStr; 8] = [
+const NAMES: [&CStr; 11] = [
     c"allfold_collective",
     c"allfold_one_shot",
     c"allfold_two_shot",
@@ -30,6 +30,9 @@ const NAMES: [&CStr; 8] = [
     c"allfold_probe",
     c"allfold_long_point_to_point",
     c"allfold_general_collective",
+    c"allfold_put",
+    c"allfold_signal_wait",
+    c"allfold_clock",
 ];
 
 /// The one argument of a kernel.
@@ -66,6 +69,19 @@ impl Arguments for layout::LongPointToPointGroup {
 }
 impl Arguments for layout::GeneralCollective {
     const KERNEL: usize = 7;
+}
+
+impl Arguments for layout::Put {
+    const KERNEL: usize = 8;
+}
+
+impl Arguments for layout::SignalWait {
+    const KERNEL: usize = 9;
+}
+
+impl Arguments for layout::Clock {
+    const KERNEL: usize = 10;
+    const STARTS_EARLY: bool = false;
 }
 
 pub(crate) struct Kernels {

@@ -3,7 +3,7 @@
 //! They are declared once, here. `kernels/layout.cuh` is their rendering in C++, which a test keeps
 //! current. Addresses are `u64`, and no structure has padding.
 
-use allfold_plan::Fingerprint;
+use allfold_plan::{Fingerprint, Record, Tally};
 use bytemuck::{Pod, Zeroable};
 
 macro_rules! shared {
@@ -68,6 +68,9 @@ shared! {
     const MAILBOX_PROXIED = 4;
     /// The third is written at set-up, to prove that the writer's stores arrive.
     const MAILBOX_PROOF = 8;
+    /// The writer's count of each of its signals to the reader.
+    const MAILBOX_SIGNALS = 128;
+    const SIGNALS = 32;
     /// Then come the queues' controls: two headers, and a count of the reader's messages whose
     /// slots are free.
     const MAILBOX_QUEUES = 256;
@@ -93,7 +96,9 @@ shared! {
     const SEQUENCE_COLLECTIVE = 0;
     const SEQUENCE_SEND = 1;
     const SEQUENCE_RECEIVE = 2;
-    const SEQUENCES = 3;
+    const SEQUENCE_PUT = 3;
+    const SEQUENCE_SIGNAL_WAIT = 4;
+    const SEQUENCES = 5;
 
     /// The launch counts in its sequences' totals of finished work, which a graph's replay must
     /// not.
@@ -110,6 +115,8 @@ shared! {
     const PROXIED = 32;
     /// The call is uneven, so every operand takes its place and size from a [`Block`].
     const UNEVEN = 64;
+    /// Every call goes into the journal, and not only those that take long.
+    const TIMES_EVERY_CALL = 128;
     /// What [`Fingerprint::of_block`] sets in the second word, besides the size.
     const OF_BLOCK = (Fingerprint([0; 2]).of_block(0).0[0] >> 32) as u32;
 
@@ -127,15 +134,33 @@ shared! {
     /// stack, and the driver would stop the GPU to give a kernel more than 1 KiB of that.
     const FOLD_DEPTH = 10;
 
+    /// Collectives remembered in [`State::recent`].
+    const RECENT = Tally::RECENT as u32;
+    /// The entries of the journal, which is a ring.
+    const JOURNAL_ENTRIES = 2048;
+    const TIMED_FROM = Record::TIMED_FROM as u32;
+    /// A send or receive of this size is timed from its start, and others from their first long wait.
+    const TIMED_BYTES = 1 << 20;
+    /// Set beside the peer in the journal's entry for a send.
+    const IS_SEND = 1 << 31;
+
+    /// Each direction of a relay has this many cells. Their data follows a [`RelayRing`].
+    const RELAY_CELLS = 8;
+    const RELAY_CELL_BYTES = 256 << 10;
+    const RELAY_DATA = 4096;
+    const RELAY_RING_BYTES = RELAY_DATA + RELAY_CELLS * RELAY_CELL_BYTES;
+    /// In place of a signal's index.
+    const NO_SIGNAL = u32::MAX;
+
     ---
 
     /// What every kernel needs to know of its communicator.
     struct Context {
         /// A [`State`], followed by each sequence's total of finished work.
         state: u64,
-        /// A [`Status`], followed by a [`PeerStatus`] per rank.
+        /// A [`Status`], followed by a [`PeerStatus`] per rank, and then the journal.
         status: u64,
-        /// An [`Endpoint`] per rank.
+        /// An [`Endpoint`] per rank, and then a [`Traffic`] per rank.
         endpoints: u64,
         /// [`Counters`] per rank, queue and direction.
         counters: u64,
@@ -152,6 +177,32 @@ shared! {
         inbox: u64,
         /// Read by the peer.
         outbox: u64,
+    }
+
+    /// The totals for one peer.
+    struct Traffic {
+        sent: u64,
+        /// Nanoseconds.
+        waited: u64,
+    }
+
+    /// A call, with the times of the GPU's clock at which it began and ended.
+    struct Timed {
+        fingerprint: u32[4],
+        start: u64,
+        end: u64,
+    }
+
+    /// The host may read an entry while it is written, so it holds its own index and a check.
+    struct JournalEntry {
+        timed: Timed,
+        /// One more than the peer, or 0.
+        peer: u32,
+        /// Microseconds.
+        waited: u32,
+        index: u32,
+        /// The sum of the other words, each times an odd number of its own, plus 1.
+        check: u32,
     }
 
     /// What has gone through one end of a queue.
@@ -179,6 +230,23 @@ shared! {
         arrivals: u32,
         /// The number of the latest call of the one-shot or two-shot kernel.
         latest_one_shot: u32,
+        /// Blocks of the running put that have finished.
+        put_blocks_done: u32,
+        /// Entries of the journal so far.
+        journaled: u32,
+        /// When the collective began whose stream waits at the turn barrier.
+        started: u64,
+        /// When the latest launch other than a collective began.
+        active: u64,
+        /// A collective's latest long wait: when it was last seen, one more than the peer, and
+        /// whether it lasts until the call's last launch.
+        awaited_at: u64,
+        awaited: u32,
+        is_awaited_to_the_end: u32,
+        /// By call number.
+        recent: Timed[RECENT],
+        /// Always 0. The host has it copied last, to learn that a copy has ended.
+        zero: u32[4],
         /// Calls of those two kernels that each block has finished.
         one_shots: u32[ONE_SHOT_BLOCKS],
     }
@@ -195,7 +263,9 @@ shared! {
         ticket: u32,
         /// The latest [`Collective::zero_copy_launch`] whose readers have finished.
         returned: u32,
-        unused: u32[3],
+        unused: u32,
+        /// From the host: the outgoing [`RelayRing`], which the incoming one follows, or 0.
+        relay: u64,
         ours: u32[4],
         theirs: u32[4],
         /// The call whose stream is waiting at the turn barrier.
@@ -405,6 +475,75 @@ shared! {
         group: PointToPointGroup,
     }
 
+    /// What this rank knows of the signals between it and one peer.
+    struct Signals {
+        sent: u32[SIGNALS],
+        /// Those that came by the relay, or from this rank itself.
+        landed: u32[SIGNALS],
+        /// Those that waits have used up.
+        taken: u32[SIGNALS],
+        /// Once a put has gone by the relay all signals do, so that none overtakes it.
+        is_relayed: u32,
+    }
+
+    /// A part of a put.
+    struct RelayCell {
+        /// Outgoing, the offset in the window. Incoming, the address.
+        place: u64,
+        bytes: u32,
+        peer: u32,
+        window: u32,
+        signal: u32,
+    }
+
+    /// The cells that one side has filled and the other has finished with, in host memory.
+    struct RelayRing {
+        posted: u32,
+        consumed: u32,
+        cells: RelayCell[RELAY_CELLS],
+    }
+
+    /// The arguments of the kernel that puts and signals.
+    struct Put {
+        context: Context,
+        fingerprint: u32[4],
+        /// [`Signals`] per rank.
+        signals: u64,
+        source: u64,
+        /// The address, or if the put `is_relayed` the offset in the window.
+        target: u64,
+        bytes: u64,
+        /// What one thread block copies at a time.
+        piece_bytes: u32,
+        peer: u32,
+        window: u32,
+        signal: u32,
+        is_relayed: u32,
+        unused: u32,
+    }
+
+    struct AwaitedSignals {
+        peer: u32,
+        signal: u32,
+        count: u32,
+    }
+
+    /// The arguments of the kernel that waits for signals.
+    struct SignalWait {
+        context: Context,
+        signals: u64,
+        /// The second word of a wait's fingerprint.
+        kind: u32,
+        count: u32,
+        /// No two have the same peer and signal.
+        awaited: AwaitedSignals[WARP],
+    }
+
+    /// The arguments of the kernel that reads the GPU's clock.
+    struct Clock {
+        time: u64,
+    }
+
     /// The arguments of the kernel that proves a link.
     struct Probe {
         endpoint: Endpoint,
@@ -420,10 +559,12 @@ shared! {
     }
 }
 
-/// The index of a sequence's total of finished work. Collectives have one sequence, whatever the
-/// peer.
+/// The index of a sequence's total of finished work. Only sends and receives have one for each peer.
 pub(crate) const fn sequence_index(peer: u32, sequence: u32) -> u32 {
-    if sequence == SEQUENCE_COLLECTIVE { 0 } else { 2 * peer + sequence }
+    match sequence {
+        SEQUENCE_SEND | SEQUENCE_RECEIVE => 2 * peer + SEQUENCE_SIGNAL_WAIT + sequence,
+        _ => sequence,
+    }
 }
 
 #[cfg(test)]

@@ -24,6 +24,8 @@ mod overflow;
 mod pace;
 mod pointer;
 mod proxy;
+mod recorder;
+mod relay_rings;
 mod spares;
 mod status;
 mod stream;
@@ -36,13 +38,19 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use cudarc;
 pub use distance::P2pLevel;
-pub use engine::Engine;
+pub use engine::{Engine, MappedWindow, MemoryUse};
 pub use error::Error;
 pub use gpu::{Gpu, GpuInfo, Survey, survey};
+pub use launch::{Put, PutTarget};
 pub use memory::Allocation;
 pub use pointer::is_stream_ordered;
+pub use proxy::nap;
+pub use relay_rings::{Part, RelayRings};
 pub use status::{Mismatch, Observation};
 pub use stream::Stream;
+
+/// How many signals each rank has towards each other.
+pub const SIGNALS: u32 = layout::SIGNALS;
 
 /// This crate's results.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -65,6 +73,8 @@ pub struct Config {
     pub kernels: Option<PathBuf>,
     /// Whether a kernel that has given up blocks its stream until [`Engine::release`].
     pub hold_on_failure: bool,
+    /// Whether every call is timed, and not only those that take long.
+    pub times_every_call: bool,
 }
 
 /// Locks `mutex` even if a thread panicked with it: aborting and freeing must always work.

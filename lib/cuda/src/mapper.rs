@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::memory::{Pinned, Region};
 use crate::virtual_memory::Physical;
-use crate::{Gpu, Result, lock};
+use crate::{Error, Gpu, Result, lock};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Notice {
@@ -121,6 +121,16 @@ impl Mapper {
                 spawn_background("allfold-mapper", work).ok().map(|thread| (jobs, thread));
         }
         book.thread.as_ref().is_some_and(|(jobs, _)| jobs.send(Box::new(job)).is_ok())
+    }
+
+    /// Like [`Self::run`], and waits for the job's result.
+    pub(crate) fn run_now(
+        &self,
+        job: impl FnOnce(&mut Mapped) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let (tell, result) = mpsc::channel();
+        self.run(move |mapped| drop(tell.send(job(mapped))));
+        result.recv().unwrap_or_else(|_| Err(Error::Unavailable("cannot start a thread".into())))
     }
 
     /// Unmaps everything. No kernel of this communicator may be running.

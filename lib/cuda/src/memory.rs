@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use allfold_os::SharedMemory;
 use cudarc::driver::sys::CU_MEMHOSTREGISTER_DEVICEMAP;
@@ -23,12 +23,20 @@ pub(crate) struct Region {
     /// Where kernels find it.
     pub address: u64,
     pub bytes: usize,
-    _keeps: Box<dyn Any + Send + Sync>,
+    keeps: Box<dyn Any + Send + Sync>,
 }
 
 impl Region {
     pub(crate) fn new(address: u64, bytes: usize, keeps: impl Any + Send + Sync) -> Self {
-        Self { address, bytes, _keeps: Box::new(keeps) }
+        Self { address, bytes, keeps: Box::new(keeps) }
+    }
+
+    pub(crate) fn mapping(&self) -> Option<&Mapping> {
+        self.keeps.downcast_ref()
+    }
+
+    pub(crate) fn pinned(&self) -> Option<&Pinned> {
+        self.keeps.downcast_ref()
     }
 
     /// Device memory that only this rank uses.
@@ -151,6 +159,7 @@ pub(crate) struct PinnedPages {
     pages: Pages,
     /// Where kernels find them.
     pub address: u64,
+    is_pinned: AtomicBool,
 }
 
 impl PinnedPages {
@@ -159,11 +168,31 @@ impl PinnedPages {
         let host = pages.bytes(0, pages.len);
         // SAFETY: the range lies in the mapping, which is kept.
         unsafe { gpu.driver.pin(host, pages.len, CU_MEMHOSTREGISTER_DEVICEMAP) }?;
-        let mut pinned = Self { gpu: gpu.clone(), pages, address: 0 };
+        let mut pinned = Self { gpu: gpu.clone(), pages, address: 0, is_pinned: true.into() };
         // SAFETY: the pointer is to a local, and the memory is pinned.
         pinned.address =
             output(0, |address| unsafe { gpu.driver.pinned_address(address, host, 0) })?;
         Ok(pinned)
+    }
+
+    /// Unpins them or pins them again, unless kernels might then find them at another address.
+    /// Unpinning waits for the device.
+    pub(crate) fn set_pinned(&self, pinned: bool) -> Result<()> {
+        let host = self.bytes(0, 0);
+        if host as u64 != self.address || self.is_pinned.load(Relaxed) == pinned {
+            return Ok(());
+        }
+        let (driver, _inside) = (self.gpu.driver, self.gpu.enter()?);
+        // SAFETY: the range lies in the mapping, and only this value pins it.
+        unsafe {
+            if pinned {
+                driver.pin(host, self.len(), CU_MEMHOSTREGISTER_DEVICEMAP)
+            } else {
+                driver.unpin(host)
+            }
+        }?;
+        self.is_pinned.store(pinned, Relaxed);
+        Ok(())
     }
 }
 
@@ -177,6 +206,9 @@ impl Deref for PinnedPages {
 
 impl Drop for PinnedPages {
     fn drop(&mut self) {
+        if !*self.is_pinned.get_mut() {
+            return;
+        }
         let host = self.bytes(0, 0);
         // SAFETY: this value pinned the memory.
         let _ = self.gpu.enter().and_then(|_inside| unsafe { self.gpu.driver.unpin(host) });
@@ -236,6 +268,9 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: this is the last use of the field.
         let pages = unsafe { ManuallyDrop::take(&mut self.pages) };
+        if !pages.is_pinned.load(Relaxed) {
+            return;
+        }
         let len = pages.len();
         Spares::with(&pages.gpu.clone(), |spares| match self.is_private {
             true => spares.keep_pinned(pages),

@@ -1,10 +1,11 @@
 //! Making room for sends whose receiver, on this machine, has not called yet.
 //!
 //! Programs that send before they receive rely on NCCL's buffers, which are large. A mailbox holds
-//! two messages a channel, so a send that is seen held up gets a ring behind them, which lasts as
-//! long as the communicator. `kernels/overflow.cuh` has the kernels' side.
+//! two messages a channel, so a send that is seen held up gets a ring behind them, which lasts until
+//! the communicator is suspended or ends. `kernels/overflow.cuh` has the kernels' side.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 
 use allfold_os::SharedMemory;
@@ -23,7 +24,8 @@ pub(crate) struct Overflow {
     bytes: usize,
     /// Whether peers map this rank's virtual memory. If not, the rings are in host memory.
     on_device: bool,
-    served: Mutex<HashSet<u32>>,
+    /// By peer: the rings' id once they are made, and their bytes if those are on the GPU.
+    served: Mutex<HashMap<u32, Option<(u64, usize)>>>,
 }
 
 impl Overflow {
@@ -44,17 +46,37 @@ impl Overflow {
         let is_near =
             |&peer: &u32| bootstrap.peer(peer).host == bootstrap.peer(bootstrap.rank()).host;
         for peer in self.status.held_up_sends().into_iter().filter(is_near) {
-            if !lock(&self.served).insert(peer) {
-                continue;
+            match lock(&self.served).entry(peer) {
+                Entry::Occupied(_) => continue,
+                Entry::Vacant(place) => _ = place.insert(None),
             }
             let overflow = Arc::clone(self);
             self.mapper.run(move |mapped| match overflow.make(peer) {
                 Ok((id, region)) => {
-                    drop(mapped.insert((overflow.mapper.bootstrap.rank(), id), region))
+                    let device_bytes = region.mapping().map_or(0, |mapping| mapping.bytes);
+                    lock(&overflow.served).insert(peer, Some((id, device_bytes)));
+                    mapped.insert((overflow.mapper.bootstrap.rank(), id), region);
                 }
                 Err(error) => warn_of(peer, error),
             });
         }
+    }
+
+    pub(crate) fn device_bytes(&self) -> usize {
+        lock(&self.served).values().flatten().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// Frees the rings for `peer`, which hold no message. No kernel of either rank may be running.
+    pub(crate) fn release(self: &Arc<Self>, peer: u32) -> Result<()> {
+        let overflow = Arc::clone(self);
+        self.status.set_overflow(peer, 0, 0);
+        self.mapper.run_now(move |mapped| {
+            if let Some((id, _)) = lock(&overflow.served).remove(&peer).flatten() {
+                overflow.mapper.withdraw(peer, id);
+                mapped.remove(&(overflow.mapper.bootstrap.rank(), id));
+            }
+            Ok(())
+        })
     }
 
     fn make(&self, peer: u32) -> Result<(u64, Region)> {

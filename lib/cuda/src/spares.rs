@@ -53,6 +53,10 @@ impl Spares {
         Some(self.pinned.swap_remove(index))
     }
 
+    pub(crate) fn take_all_pinned(&mut self) -> Vec<PinnedPages> {
+        std::mem::take(&mut self.pinned)
+    }
+
     /// Without tenants the program may reset the device, which unpins everything.
     pub(crate) fn keep_pinned(&mut self, pages: PinnedPages) {
         let (len, held) = (pages.len(), self.pinned.iter().map(|it| it.len()).sum::<usize>());

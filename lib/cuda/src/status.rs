@@ -5,11 +5,14 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use allfold_plan::{Fingerprint, Kind, Wait};
 
 use crate::layout::{
-    HISTORY, PUBLISHED, PeerStatus, SEQUENCE_RECEIVE, SEQUENCE_SEND, SEQUENCES, Status, TurnBarrier,
+    HISTORY, JOURNAL_ENTRIES, JournalEntry, PUBLISHED, PeerStatus, SEQUENCE_COLLECTIVE,
+    SEQUENCE_RECEIVE, SEQUENCE_SEND, SEQUENCES, Status, TurnBarrier,
 };
 use crate::memory::Pinned;
 use crate::{Gpu, Result};
@@ -49,6 +52,10 @@ fn peer_status(peer: u32) -> usize {
     size_of::<Status>() + peer as usize * size_of::<PeerStatus>()
 }
 
+fn wait_record(peer: u32, sequence: u32) -> usize {
+    peer_status(peer) + offset_of!(PeerStatus, waits) + sequence as usize * RECORD_BYTES
+}
+
 pub(crate) struct StatusPage {
     pub page: Pinned,
     turn_barrier: Option<Arc<Pinned>>,
@@ -63,7 +70,10 @@ impl StatusPage {
         ranks: u32,
         turn_barrier: Option<Arc<Pinned>>,
     ) -> Result<Self> {
-        let page = Pinned::new(gpu, peer_status(ranks))?;
+        let page = Pinned::new(
+            gpu,
+            peer_status(ranks) + JOURNAL_ENTRIES as usize * size_of::<JournalEntry>(),
+        )?;
         Ok(Self { page, turn_barrier, rank, ranks })
     }
 
@@ -88,6 +98,19 @@ impl StatusPage {
 
     pub(crate) fn returned(&self) -> u32 {
         self.page.word(offset_of!(Status, returned)).load(Acquire)
+    }
+
+    /// Where the journal's entry with this index is.
+    pub(crate) fn journal_entry(&self, index: u32) -> usize {
+        peer_status(self.ranks) + (index % JOURNAL_ENTRIES) as usize * size_of::<JournalEntry>()
+    }
+
+    pub(crate) fn set_relay(&self, rings: u64) {
+        self.page.long_word(offset_of!(Status, relay)).store(rings, Release);
+    }
+
+    pub(crate) fn has_overflow(&self, peer: u32) -> bool {
+        self.page.long_word(peer_status(peer) + offset_of!(PeerStatus, overflow)).load(Relaxed) != 0
     }
 
     /// Gives the kernels the overflow rings for sends to `peer`, as this rank and that one see
@@ -137,9 +160,35 @@ impl StatusPage {
     }
 
     fn wait(&self, peer: u32, sequence: u32) -> Option<Wait> {
-        let offset =
-            peer_status(peer) + offset_of!(PeerStatus, waits) + sequence as usize * RECORD_BYTES;
-        Some(Wait { call: self.published(offset)?, peer })
+        Some(Wait {
+            call: self.published(wait_record(peer, sequence))?,
+            peer,
+            sends: sequence == SEQUENCE_SEND,
+        })
+    }
+
+    /// Whether a collective, send or receive still finds nothing from its peer, on polls that all began
+    /// after this was called. A kernel renews the record of its wait, so this clears it a few times.
+    pub(crate) fn persists(&self, wait: Wait) -> bool {
+        const PATIENCE: Duration = Duration::from_millis(20);
+        let sequence = match wait.call.kind() {
+            None => return false,
+            Some(Kind::Send) if wait.sends => SEQUENCE_SEND,
+            Some(Kind::Send) => SEQUENCE_RECEIVE,
+            Some(_) => SEQUENCE_COLLECTIVE,
+        };
+        if self.wait(wait.peer, sequence) != Some(wait) {
+            // At the turn barrier, the peer's own count is read.
+            return self.waits().contains(&wait);
+        }
+        let start = Instant::now();
+        (0..3).all(|_| {
+            self.page.word(wait_record(wait.peer, sequence) + 4).store(0, SeqCst);
+            while self.wait(wait.peer, sequence).is_none() && start.elapsed() < PATIENCE {
+                thread::sleep(PATIENCE / 400);
+            }
+            self.wait(wait.peer, sequence) == Some(wait)
+        })
     }
 
     fn waits(&self) -> Vec<Wait> {
@@ -157,7 +206,7 @@ impl StatusPage {
                 (arrivals[peer as usize].wrapping_sub(arrivals[self.rank as usize]) as i32) < 0
             });
             if let Some(fingerprint) = self.published(offset_of!(Status, paused)) {
-                waits.extend(behind.map(|peer| Wait { call: fingerprint, peer }));
+                waits.extend(behind.map(|peer| Wait { call: fingerprint, peer, sends: false }));
             }
         }
         waits
@@ -181,10 +230,7 @@ impl StatusPage {
         let history = (0..HISTORY as usize)
             .filter_map(|index| self.published(offset_of!(Status, history) + index * RECORD_BYTES));
         history.chain(
-            self.waits()
-                .into_iter()
-                .map(|wait| wait.call)
-                .filter(|call| call.kind() != Some(Kind::Send)),
+            self.waits().into_iter().map(|wait| wait.call).filter(|call| call.is_collective()),
         )
     }
 }

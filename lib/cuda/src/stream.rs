@@ -129,6 +129,26 @@ impl OwnStream {
         unsafe { self.gpu.driver.fill(address, value, bytes, self.stream.0) }
     }
 
+    /// Copies from the device, and waits for that.
+    ///
+    /// # Safety
+    /// There are as many bytes at `address`.
+    pub(crate) unsafe fn read(&self, address: u64, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and `to` outlives the synchronisation.
+        unsafe { self.target()?.copy(&self.gpu, to.as_mut_ptr() as u64, address, to.len()) }?;
+        self.synchronize()
+    }
+
+    /// Copies to the device, and waits for that.
+    ///
+    /// # Safety
+    /// As many bytes at `address` are ours to write.
+    pub(crate) unsafe fn write(&self, address: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and `from` outlives the synchronisation.
+        unsafe { self.target()?.copy(&self.gpu, address, from.as_ptr() as u64, from.len()) }?;
+        self.synchronize()
+    }
+
     pub(crate) fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is ours.
         unsafe { self.gpu.driver.synchronize_stream(self.stream.0) }

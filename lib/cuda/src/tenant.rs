@@ -77,6 +77,16 @@ impl Tenant {
         Ok((Self { gpu: gpu.clone(), tenants }, service))
     }
 
+    /// Does `work`, which waits for the device, and frees the spare pinned memory, unless a kernel of the
+    /// context's tenants is running.
+    pub(crate) fn unless_busy(&self, work: impl FnOnce()) {
+        if_idle([&*lock(&self.tenants)].into_iter(), usize::MAX, || {
+            work();
+
+            drop(Spares::with(&self.gpu, Spares::take_all_pinned));
+        });
+    }
+
     /// Call it before the launcher's first launch.
     pub(crate) fn launches_with(&self, launcher: &Arc<Mutex<Launcher>>) {
         let launchers = &mut lock(&self.tenants).launchers;

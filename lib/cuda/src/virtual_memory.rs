@@ -104,10 +104,7 @@ impl Physical {
         // SAFETY: the pointer is to a local.
         let address = output(0, |address| unsafe { gpu.driver.reserve(address, bytes, 0, 0, 0) })?;
         let mapping = Mapping { gpu: gpu.clone(), address, bytes };
-        // SAFETY: the addresses were just reserved.
-        unsafe { gpu.driver.map(address, bytes, 0, self.handle, 0) }?;
-        mapping.allow(gpu.device())?;
-        Ok(mapping)
+        mapping.occupy(self).map(|()| mapping)
     }
 }
 
@@ -129,6 +126,19 @@ pub(crate) struct Mapping {
 }
 
 impl Mapping {
+    /// Puts memory of its size behind its addresses, which have none.
+    pub(crate) fn occupy(&self, physical: &Physical) -> Result<()> {
+        // SAFETY: the addresses are ours, and the driver refuses them if they are in use.
+        unsafe { self.gpu.driver.map(self.address, self.bytes, 0, physical.handle, 0) }?;
+        self.allow(self.gpu.device())
+    }
+
+    /// Lets the memory go, and keeps the addresses. No kernel may be using them.
+    pub(crate) fn vacate(&self) -> Result<()> {
+        // SAFETY: the range is ours.
+        unsafe { self.gpu.driver.unmap(self.address, self.bytes) }
+    }
+
     /// Lets a GPU of this process read and write it.
     pub(crate) fn allow(&self, device: CUdevice) -> Result<()> {
         let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;

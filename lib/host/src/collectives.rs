@@ -7,11 +7,11 @@ use allfold_transport::{Outcome, Waiter, Worker};
 
 use crate::{
     Progress, QUEUE_ROOM,
-    ledger::{Stall, Stalled},
     profile::profile,
     queue::{Finished, Work},
     run::{Run, Workspace},
     short_cut::ShortCut,
+    timer::{Journal, Stalled, Timer},
 };
 
 /// The stream that collectives are counted in.
@@ -25,7 +25,8 @@ pub(crate) struct Collectives {
     /// By kind.
     short_cuts: [ShortCut; Kind::ALL.len()],
     current: Option<(Arc<Plan>, Run)>,
-    stall: Stall,
+    timer: Timer,
+    journal: Arc<Journal>,
     queue: VecDeque<(Call, Fingerprint)>,
 }
 
@@ -33,7 +34,7 @@ pub(crate) struct Collectives {
 unsafe impl Send for Collectives {}
 
 impl Collectives {
-    pub(crate) fn new(worker: Worker, cache_bytes: usize) -> Self {
+    pub(crate) fn new(worker: Worker, cache_bytes: usize, journal: Arc<Journal>) -> Self {
         let bootstrap = worker.bootstrap();
         let topology = Topology::new((0..bootstrap.size()).map(|rank| bootstrap.peer(rank).domain));
         let profile = profile(&topology, worker.is_crowded());
@@ -44,7 +45,8 @@ impl Collectives {
             cache_bytes,
             workspace: Workspace::default(),
             current: None,
-            stall: Stall::default(),
+            timer: Timer::default(),
+            journal,
             queue: VecDeque::new(),
         }
     }
@@ -67,15 +69,18 @@ impl Collectives {
         call: &Call,
         fingerprint: Fingerprint,
     ) -> Outcome<bool> {
+        self.timer.begin(call.block_bytes(), &self.journal);
         let short_cut = &mut self.short_cuts[call.kind as usize];
         let mut steps = None;
         if short_cut.serves(fingerprint)
             || short_cut.adapt(call, fingerprint, self.planner.plan(call))
         {
             // SAFETY: the caller's promise.
-            let taken = unsafe { short_cut.run(call, fingerprint, &mut self.worker) }?;
+            let taken =
+                unsafe { short_cut.run(call, fingerprint, &mut self.worker, &mut self.timer) }?;
             if taken.all && self.worker.flush()? {
                 self.worker.wake_peers();
+                self.timer.finish(fingerprint, None, &self.journal);
                 return Ok(true);
             }
             steps = Some(taken.steps);
@@ -91,7 +96,7 @@ impl Collectives {
         fingerprint: Fingerprint,
         steps_taken: Option<usize>,
     ) -> Outcome<bool> {
-        let Self { worker, cache_bytes, planner, workspace, .. } = self;
+        let Self { worker, cache_bytes, planner, workspace, timer, journal, .. } = self;
         let plan = planner.plan(call);
         // SAFETY: the caller's promise.
         let mut run = unsafe { Run::new(call, fingerprint, plan, worker, *cache_bytes) };
@@ -99,9 +104,12 @@ impl Collectives {
         let mut waiter = Waiter::new();
         // A short cut that stopped has already waited for as long as is brief.
         while steps_taken.is_none() && waiter.is_brief() && !worker.bootstrap().has_failed() {
-            match run.advance(plan, worker, workspace)? {
+            let progress = run.advance(plan, worker, workspace)?;
+            timer.note(progress.moved(), progress.holdout(), worker);
+            match progress {
                 Progress::Done => {
                     worker.wake_peers();
+                    timer.finish(fingerprint, None, journal);
                     return Ok(true);
                 }
                 Progress::Paused | Progress::Stuck { moved: true, .. } => waiter.reset(),
@@ -132,6 +140,7 @@ impl Work for Collectives {
             if self.queue.is_empty() {
                 self.queue.shrink_to(QUEUE_ROOM);
             }
+            self.timer.begin(call.block_bytes(), &self.journal);
             let plan = Arc::clone(self.planner.plan(&call));
             // SAFETY: the promise made to `push`.
             let run =
@@ -140,8 +149,9 @@ impl Work for Collectives {
         }
         let Some((plan, run)) = &mut self.current else { return Ok(false) };
         let progress = run.advance(plan, &mut self.worker, &mut self.workspace)?;
-        self.stall.note(progress.moved(), progress.holdout());
+        self.timer.note(progress.moved(), progress.holdout(), &mut self.worker);
         if progress == Progress::Done {
+            self.timer.finish(run.fingerprint, None, &self.journal);
             self.current = None;
             finished.count(STREAM);
         }
@@ -149,6 +159,8 @@ impl Work for Collectives {
     }
 
     fn waits(&mut self, waits: &mut Vec<Stalled>) {
-        waits.extend(self.current.as_ref().and_then(|(_, run)| self.stall.wait(run.fingerprint)));
+        waits.extend(
+            self.current.as_ref().and_then(|(_, run)| self.timer.wait(run.fingerprint, false)),
+        );
     }
 }

@@ -1,44 +1,16 @@
-//! What an executor has started and what it waits for, as seen from the watcher's thread.
+//! The collectives that an executor has started, as seen from the watcher's thread.
 //!
-//! Neither costs the calling thread a lock or a look at the clock.
+//! That costs the calling thread no lock and no look at the clock.
 
-use std::{
-    sync::atomic::{AtomicU64, Ordering},
-    time::Instant,
-};
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use allfold_plan::{Fingerprint, Wait};
+use allfold_plan::Fingerprint;
 
 /// A rank that only sends can be this far ahead of one that is stuck.
 const RECENT: usize = 1024;
 
 /// The second word of an entry that is being written. No root has this number.
 const UNSETTLED: u64 = u64::MAX;
-
-/// A wait, and when the watcher first saw it since it last moved.
-pub(crate) type Stalled = (Wait, Instant);
-
-/// Whom an operation waits for, if it has been tried and has not moved since.
-#[derive(Default)]
-pub(crate) struct Stall {
-    peer: Option<u32>,
-    since: Option<Instant>,
-}
-
-impl Stall {
-    #[inline]
-    pub(crate) fn note(&mut self, moved: bool, holdout: Option<u32>) {
-        self.peer = holdout;
-        if moved {
-            self.since = None;
-        }
-    }
-
-    pub(crate) fn wait(&mut self, call: Fingerprint) -> Option<Stalled> {
-        let peer = self.peer?;
-        Some((Wait { call, peer }, *self.since.get_or_insert_with(Instant::now)))
-    }
-}
 
 /// The fingerprints of the latest collectives. One thread writes at a time.
 pub(crate) struct Ledger {

@@ -12,21 +12,27 @@ mod profile;
 mod queue;
 mod run;
 mod short_cut;
+mod tally;
 #[cfg(test)]
 mod tests;
+mod timer;
 mod waiting;
 
-use std::{sync::atomic::AtomicBool, time::Instant};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Instant,
+};
 
 use allfold_bootstrap::{Bootstrap, Cause, Failure};
 use allfold_plan::{Call, Fingerprint, Memory, Wait};
-use allfold_transport::{Outcome, Waiter, Worker};
+use allfold_transport::{Outcome, Traffic, Waiter, Worker};
 use collectives::Collectives;
 use ledger::Ledger;
 use point_to_point::PointToPointCalls;
 pub use probe::Probed;
 use queue::{Finished, OperationQueue, Work};
 use smallvec::SmallVec;
+use timer::Journal;
 pub use waiting::Awaited;
 
 /// A group of this many host calls allocates nothing.
@@ -72,6 +78,8 @@ pub struct Executor {
     point_to_point: OperationQueue<PointToPointCalls>,
     finished: Finished,
     ledger: Ledger,
+    journal: Arc<Journal>,
+    traffic: [Arc<Traffic>; 2],
     probe_cancelled: AtomicBool,
 }
 
@@ -83,10 +91,11 @@ impl AsRef<Self> for Executor {
 
 impl Executor {
     /// Collective. An output of `cache_bytes` would push itself out of the cache, so it is written
-    /// around it.
+    /// around it. Unless it `times_every_call`, it times only those that take long.
     pub fn open(
         bootstrap: &Bootstrap,
         cache_bytes: Option<usize>,
+        times_every_call: bool,
     ) -> allfold_bootstrap::Result<Self> {
         let collectives = Worker::open(bootstrap, allfold_bootstrap::TrafficClass::Collective)?;
         let point_to_point =
@@ -96,15 +105,23 @@ impl Executor {
         let neighbours = (0..bootstrap.size()).filter(is_near).count();
         let cache_bytes =
             cache_bytes.unwrap_or(profile::cache_bytes(collectives.is_crowded(), neighbours));
+        let journal = Journal::new(times_every_call);
         Ok(Self {
             bootstrap: bootstrap.clone(),
-            collectives: OperationQueue::new(Collectives::new(collectives, cache_bytes)),
+            traffic: [&collectives, &point_to_point].map(|worker| Arc::clone(worker.traffic())),
+            collectives: OperationQueue::new(Collectives::new(
+                collectives,
+                cache_bytes,
+                Arc::clone(&journal),
+            )),
             point_to_point: OperationQueue::new(PointToPointCalls::new(
                 point_to_point,
                 cache_bytes,
+                Arc::clone(&journal),
             )),
             finished: Finished::new(point_to_point::streams(bootstrap.size())),
             ledger: Ledger::new(),
+            journal,
             probe_cancelled: AtomicBool::new(false),
         })
     }

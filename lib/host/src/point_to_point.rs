@@ -2,7 +2,7 @@
 //!
 //! A send is cut into parts of the sender's choosing, and is at least one message, however short.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use allfold_plan::{Call, Fingerprint, Kind, Memory};
 use allfold_transport::{Header, Outcome, Payload, Token, Worker, prefetch_pages};
@@ -10,9 +10,9 @@ use allfold_transport::{Header, Outcome, Payload, Token, Worker, prefetch_pages}
 use crate::{
     Few, Progress, QUEUE_ROOM, Ticket, collectives,
     inbound::{Expected, disagreement},
-    ledger::{Stall, Stalled},
     queue::{Finished, Work},
     run::payload,
+    timer::{Journal, Stalled, Timer},
 };
 
 /// A point-to-point call gives others their turn after this many parts.
@@ -37,10 +37,19 @@ struct PointToPoint {
     moved_bytes: usize,
     /// The last part that was sent.
     sent: Option<Token>,
-    stall: Stall,
+    timer: Timer,
 }
 
 impl PointToPoint {
+    fn sends(&self) -> bool {
+        self.call.kind == Kind::Send
+    }
+
+    #[inline(always)]
+    fn record(&mut self, journal: &Journal) {
+        self.timer.finish(self.fingerprint, Some((self.call.rank, self.sends())), journal);
+    }
+
     fn left(&self) -> usize {
         self.call.block_bytes() - self.moved_bytes
     }
@@ -102,15 +111,16 @@ pub(crate) struct PointToPointCalls {
     streams: Vec<Stream>,
     /// The streams whose queues are not empty.
     active: Vec<usize>,
+    journal: Arc<Journal>,
 }
 
 // SAFETY: the pointers are to buffers that belong to their calls, not to a thread.
 unsafe impl Send for PointToPointCalls {}
 
 impl PointToPointCalls {
-    pub(crate) fn new(worker: Worker, cache_bytes: usize) -> Self {
+    pub(crate) fn new(worker: Worker, cache_bytes: usize, journal: Arc<Journal>) -> Self {
         let streams = (0..streams(worker.bootstrap().size())).map(|_| Stream::default()).collect();
-        Self { worker, cache_bytes, streams, active: Vec::new() }
+        Self { worker, cache_bytes, streams, active: Vec::new(), journal }
     }
 
     /// # Safety
@@ -149,6 +159,7 @@ impl PointToPointCalls {
                         worker.expect(peer);
                     }
                     if operation.advance(worker)? == Progress::Done {
+                        operation.record(&self.journal);
                         finished.count(ticket.stream);
                         continue;
                     }
@@ -165,15 +176,16 @@ impl PointToPointCalls {
         let stream = stream_of(call.kind, call.rank);
         let ticket = Ticket { stream, number: self.streams[stream].started };
         self.streams[stream].started += 1;
-        let operation = PointToPoint {
+        let mut operation = PointToPoint {
             call: *call,
             fingerprint: Fingerprint::of(call, ticket.number as u32, Memory::Host),
             cold: call.block_bytes() >= self.cache_bytes,
             parts: 0,
             moved_bytes: 0,
             sent: None,
-            stall: Stall::default(),
+            timer: Timer::default(),
         };
+        operation.timer.begin(call.block_bytes(), &self.journal);
         (ticket, operation)
     }
 
@@ -188,7 +200,7 @@ impl PointToPointCalls {
 
     fn finish(&mut self, stream: usize, finished: &Finished) {
         let queue = &mut self.streams[stream].queue;
-        queue.pop_front();
+        queue.pop_front().iter_mut().for_each(|operation| operation.record(&self.journal));
         if queue.is_empty() {
             queue.shrink_to(QUEUE_ROOM);
         }
@@ -247,7 +259,7 @@ impl Work for PointToPointCalls {
                 }
                 _ => operation.advance(&mut self.worker)?,
             };
-            operation.stall.note(progress.moved(), progress.holdout());
+            operation.timer.note(progress.moved(), progress.holdout(), &mut self.worker);
             moved |= progress.moved();
             if progress == Progress::Done {
                 self.finish(stream, finished);
@@ -260,7 +272,9 @@ impl Work for PointToPointCalls {
     fn waits(&mut self, waits: &mut Vec<Stalled>) {
         for &stream in &self.active {
             let oldest = self.streams[stream].queue.front_mut();
-            waits.extend(oldest.and_then(|operation| operation.stall.wait(operation.fingerprint)));
+            waits.extend(
+                oldest.and_then(|it| it.timer.wait(it.fingerprint, it.call.kind == Kind::Send)),
+            );
         }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{
 
 use allfold_transport::{Outcome, Waiter, Worker};
 
-use crate::{Ticket, ledger::Stalled};
+use crate::{Ticket, timer::Stalled};
 
 /// How many operations of each stream have finished. They finish in order.
 pub(crate) struct Finished(Box<[AtomicU64]>);
@@ -24,6 +24,14 @@ impl Finished {
     pub(crate) fn count(&self, stream: usize) {
         // Release pairs with `includes`, for the operation's buffers.
         self.0[stream].store(self.0[stream].load(Ordering::Relaxed) + 1, Ordering::Release);
+    }
+
+    pub(crate) fn of(&self, stream: usize) -> u64 {
+        self.0[stream].load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn total(&self) -> u64 {
+        (0..self.0.len()).map(|stream| self.of(stream)).sum()
     }
 
     #[inline]

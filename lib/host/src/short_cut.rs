@@ -11,7 +11,7 @@ use allfold_fold::{Form, Output, Reduction, Source, copy};
 use allfold_plan::{Action, Call, Fingerprint, Place, Plan, Step};
 use allfold_transport::{Header, Outcome, Payload, Worker};
 
-use crate::{inbound::Expected, run::payload, waiting::soon};
+use crate::{inbound::Expected, run::payload, timer::Timer, waiting::soon};
 
 /// Too little to be worth a zero-copy send or streaming stores.
 const MOST_BYTES: usize = 2 << 10;
@@ -107,6 +107,7 @@ impl ShortCut {
         call: &Call,
         fingerprint: Fingerprint,
         worker: &mut Worker,
+        timer: &mut Timer,
     ) -> Outcome<Taken> {
         let (header, bytes) = (Header { fingerprint: fingerprint.0, tag: 0 }, self.bytes);
         let (input, output) = (|at| call.input.wrapping_add(at), |at| call.output.wrapping_add(at));
@@ -117,20 +118,20 @@ impl ShortCut {
                 match *next {
                     Move::Send { from, ref peers, to } => {
                         let (peers, block) = (&self.receivers[peers.clone()], input(from));
-                        if !send(worker, peers, &header, payload(block, bytes))? {
+                        if !send(worker, timer, peers, &header, payload(block, bytes))? {
                             return stopped;
                         }
                         to.inspect(|&to| copy(block, output(to), bytes, false));
                     }
                     Move::Receive { peer, to } => {
-                        if !receive(worker, peer, header, output(to), bytes)? {
+                        if !receive(worker, timer, peer, header, output(to), bytes)? {
                             return stopped;
                         }
                     }
                     Move::Fold { ref reduction, from, to } => {
                         self.sources[worker.bootstrap().rank() as usize].data = input(from);
                         for (index, &peer) in self.senders.iter().enumerate() {
-                            let Some(block) = arrival(worker, peer, header, bytes)? else {
+                            let Some(block) = arrival(worker, timer, peer, header, bytes)? else {
                                 return stopped;
                             };
                             if index == 0 {
@@ -163,11 +164,18 @@ pub(crate) struct Taken {
 
 /// False if there is no room soon.
 #[inline(always)]
-fn send(worker: &mut Worker, peers: &[u32], header: &Header, block: &[u8]) -> Outcome<bool> {
+fn send(
+    worker: &mut Worker,
+    timer: &mut Timer,
+    peers: &[u32],
+    header: &Header,
+    block: &[u8],
+) -> Outcome<bool> {
     if worker.send(peers, header, Payload::transient(block))?.is_some() {
         return Ok(true);
     }
-    Ok(soon(worker, |worker| worker.send(peers, header, Payload::transient(block)))?.is_some())
+    Ok(soon(worker, timer, |worker| worker.send(peers, header, Payload::transient(block)))?
+        .is_some())
 }
 
 /// Moves the next message from `peer` to `destination`. False if that does not end soon.
@@ -177,6 +185,7 @@ fn send(worker: &mut Worker, peers: &[u32], header: &Header, block: &[u8]) -> Ou
 #[inline(always)]
 unsafe fn receive(
     worker: &mut Worker,
+    timer: &mut Timer,
     peer: u32,
     header: Header,
     destination: *mut u8,
@@ -187,7 +196,7 @@ unsafe fn receive(
     // SAFETY: the caller's promise.
     unsafe {
         Ok(expected().receive(worker, destination, false)?.is_some()
-            || soon(worker, move |worker| expected().receive(worker, destination, false))?
+            || soon(worker, timer, move |worker| expected().receive(worker, destination, false))?
                 .is_some())
     }
 }
@@ -196,6 +205,7 @@ unsafe fn receive(
 #[inline(always)]
 fn arrival(
     worker: &mut Worker,
+    timer: &mut Timer,
     peer: u32,
     header: Header,
     bytes: usize,
@@ -203,7 +213,7 @@ fn arrival(
     let expected = move || Expected { peer, header, bytes: bytes..=bytes };
     worker.expect(peer);
     let message = match expected().peek(worker)? {
-        None => soon(worker, move |worker| expected().peek(worker))?,
+        None => soon(worker, timer, move |worker| expected().peek(worker))?,
         message => message,
     };
     Ok(message.map(|(start, _)| start))

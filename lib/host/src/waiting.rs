@@ -11,7 +11,7 @@ use std::{
 use allfold_bootstrap::Failure;
 use allfold_transport::{Outcome, Waiter, Worker};
 
-use crate::{Executor, Few, Ticket};
+use crate::{Executor, Few, Ticket, timer::Timer};
 
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 /// Looking at this many tickets in every turn costs less than sorting them out.
@@ -22,14 +22,17 @@ const MOST_UNSORTED: usize = 64;
 #[inline(never)]
 pub(crate) fn soon<T>(
     worker: &mut Worker,
+    timer: &mut Timer,
     mut attempt: impl FnMut(&mut Worker) -> Outcome<Option<T>>,
 ) -> Outcome<Option<T>> {
     let mut waiter = Waiter::new();
     while waiter.is_brief() && !worker.bootstrap().has_failed() {
+        timer.note(false, Some(worker.holdout()), worker);
         worker.flush()?;
         waiter.watch(worker)?;
         waiter.pause(Duration::MAX);
         if let Some(result) = attempt(worker)? {
+            timer.note(true, None, worker);
             return Ok(Some(result));
         }
     }

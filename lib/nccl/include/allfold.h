@@ -190,6 +190,32 @@ ncclResult_t ncclScatterConfig(const void *input, void *output, size_t count, nc
 /* Writes the buffer that `window` was made from. */
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buffer);
 
+/* Writes where this rank's kernels, or for a window in host memory this process, can read and write a
+ * byte of `peer`'s part of the window. That is NULL unless `peer` is on this machine, and all the parts
+ * there are from ncclMemAlloc. */
+ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer, void **address);
+
+/* Copies `count` elements to `offset` bytes into `peer`'s part of `window`, and then signals `peer`,
+ * which makes no matching call. Once `peer` has waited for that signal, this put and the earlier ones
+ * are there. `flags` is 0, and so are `signal` and `context` unless the communicator was made with a
+ * newer header's numRmaSig or numRmaCtx. The three calls are queued on the stream, unless the
+ * communicator has no GPU or only windows in pageable host memory. */
+ncclResult_t ncclPutSignal(const void *source, size_t count, ncclDataType_t type, int peer,
+                           ncclWindow_t window, size_t offset, int signal, int context,
+                           unsigned int flags, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclSignal(int peer, int signal, int context, unsigned int flags, ncclComm_t comm,
+                        cudaStream_t stream);
+
+/* Waits for `opCnt` signals from `peer` for each of the `count` entries, and uses them up. */
+typedef struct {
+    int opCnt;
+    int peer;
+    int sigIdx;
+    int ctx;
+} ncclWaitSignalDesc_t;
+ncclResult_t ncclWaitSignal(int count, ncclWaitSignalDesc_t *awaited, ncclComm_t comm,
+                            cudaStream_t stream);
+
 /* Stops whatever the communicator is doing, as ncclCommAbort does, but keeps the handle, which can
  * then be split, shrunk, grown or destroyed. To ranks that have not revoked, this one has left. */
 #define NCCL_REVOKE_DEFAULT 0
@@ -204,14 +230,15 @@ ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
 ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId *id, int rank,
                           ncclComm_t *child, ncclConfig_t *config);
 
-/* Waits for this rank's queued work, and refuses its calls until ncclCommResume. allfold gives
- * back no memory meanwhile. */
+/* Waits for the queued work, gives back the GPU and pinned memory that calls go through, and refuses
+ * calls until ncclCommResume. Graphs from before can be launched again after that. Every rank calls
+ * both, so one thread that has several ranks does so in a group. */
 #define NCCL_SUSPEND_MEM 1
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
 ncclResult_t ncclCommResume(ncclComm_t comm);
 
 typedef enum {
-    ncclStatGpuMemSuspend = 0,   /* the bytes that suspending frees, which are 0 */
+    ncclStatGpuMemSuspend = 0,   /* the bytes that suspending frees */
     ncclStatGpuMemSuspended = 1, /* 1 while it is suspended, else 0 */
     ncclStatGpuMemPersist = 2,   /* the bytes that it keeps while suspended */
     ncclStatGpuMemTotal = 3      /* all the bytes of GPU memory that it has allocated */

@@ -198,8 +198,9 @@ ncclResult_t ncclMemFree(void *memory);
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void *buffer, size_t bytes, void **handle);
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle);
 
-/* Names a buffer as a window. allfold has no symmetric memory, so the window is local to this rank
- * and makes no call faster. An empty buffer gives a NULL window, which deregistering accepts. */
+/* Every rank calls this, and their buffers become the parts of a window for allfold.h's one-sided
+ * calls. One thread that has several ranks does so in a group. It also registers the buffer. Empty
+ * buffers on all ranks give a NULL window, which deregistering accepts. Deregistering is local. */
 typedef struct ncclWindow *ncclWindow_t;
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1

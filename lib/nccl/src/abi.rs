@@ -102,6 +102,14 @@ pub(crate) struct ncclSimInfo_t {
 }
 
 #[repr(C)]
+pub(crate) struct ncclWaitSignalDesc_t {
+    pub(crate) opCnt: c_int,
+    pub(crate) peer: c_int,
+    pub(crate) sigIdx: c_int,
+    pub(crate) ctx: c_int,
+}
+
+#[repr(C)]
 pub(crate) struct ncclEncryptionConfig_t {
     pub(crate) size: usize,
     pub(crate) magic: c_uint,
@@ -131,4 +139,5 @@ pub(crate) struct ncclCommProperties_t {
     pub(crate) nvmlDev: c_int,
     device_api_and_gin: [u8; 8],
     pub(crate) nLsaTeams: c_int,
+    pub(crate) hostRmaSupport: bool,
 }

@@ -137,7 +137,7 @@ unsafe fn configure(
         return Ok(());
     };
     // A call that is refused must leave the event alone.
-    member.check_not_suspended()?;
+
     raw::validate(member.communicator()?, call)?;
     // SAFETY: the caller's contract.
     unsafe { raw::record_event(member.communicator()?, event, stream) }
@@ -145,7 +145,6 @@ unsafe fn configure(
 
 #[inline]
 pub(crate) unsafe fn dispatch(member: Held, call: Call, placement: Placement) -> Result {
-    member.check_not_suspended()?;
     // SAFETY: the C caller keeps the buffers and the stream until the call, or its group, is complete.
     unsafe {
         if group::is_open() {

@@ -1,13 +1,23 @@
 //! Reads an `ncclConfig_t` of any NCCL release: only the fields that its size and version have.
 
 use std::{
-    ffi::{CStr, c_char},
+    ffi::{CStr, c_char, c_int},
     mem::offset_of,
 };
 
 use allfold::{Builder, Communicator, Network, raw};
 
-use crate::{Result, abi::*, argument::invalid, encryption, versioned::Versioned};
+use crate::{
+    Result,
+    abi::*,
+    argument::{invalid, natural},
+    encryption,
+    versioned::Versioned,
+};
+
+/// The offsets of fields that later layouts than ours have.
+const NUM_RMA_CTX: usize = 84;
+const NUM_RMA_SIG: usize = 100;
 
 /// The fields that allfold acts on.
 #[derive(Clone)]
@@ -16,11 +26,13 @@ pub(crate) struct Config {
     name: Option<String>,
     max_blocks: Option<u32>,
     network: Option<Network>,
+    /// How many signals each context has, and how many contexts there are.
+    signals: [usize; 2],
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { blocking: true, name: None, max_blocks: None, network: None }
+        Self { blocking: true, name: None, max_blocks: None, network: None, signals: [1; 2] }
     }
 }
 
@@ -67,7 +79,22 @@ impl Config {
             })
         });
         let name = text(offset_of!(ncclConfig_t, commName), 22700);
-        Ok(Some(Self { blocking, name, max_blocks, network }))
+        let signals = [NUM_RMA_SIG, NUM_RMA_CTX]
+            .map(|offset| setting(offset, 22900).map_or(1, |it| it.max(0) as usize));
+        Ok(Some(Self { blocking, name, max_blocks, network, signals }))
+    }
+
+    /// The library's index for a context's signal.
+    pub(crate) fn signal(&self, index: c_int, context: c_int) -> Result<usize> {
+        let [signals, contexts] = self.signals;
+        match (natural("sigIdx", index)?, natural("ctx", context)?) {
+            (index, context) if index < signals && context < contexts => {
+                Ok(context * signals + index)
+            }
+            _ => Err(invalid(format_args!(
+                "sigIdx is {index} and ctx {context}, but config.numRmaSig is {signals} and config.numRmaCtx {contexts}"
+            ))),
+        }
     }
 
     pub(crate) fn builder(&self) -> Result<Builder> {

@@ -24,6 +24,7 @@ pub(crate) unsafe fn properties(comm: ncclComm_t, properties: *mut ncclCommPrope
         ] {
             properties.set(offset, value);
         }
+        properties.set(offset_of!(ncclCommProperties_t, hostRmaSupport), true);
     }
     Ok(())
 }

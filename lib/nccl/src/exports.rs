@@ -52,6 +52,15 @@ nccl_functions! {
         -> ncclResult_t = window::deregister;
     ncclWinGetUserPtr(comm: ncclComm_t, window: ncclWindow_t, buffer: *mut *mut c_void)
         -> ncclResult_t = window::buffer;
+    ncclGetPeerDevicePointer(window: ncclWindow_t, offset: usize, peer: c_int,
+        address: *mut *mut c_void) -> ncclResult_t = window::peer_address;
+    ncclPutSignal(source: *const c_void, count: usize, data_type: ncclDataType_t, peer: c_int,
+        window: ncclWindow_t, offset: usize, index: c_int, context: c_int, flags: c_uint,
+        comm: ncclComm_t, stream: cudaStream_t) -> ncclResult_t = one_sided::put;
+    ncclSignal(peer: c_int, index: c_int, context: c_int, flags: c_uint, comm: ncclComm_t,
+        stream: cudaStream_t) -> ncclResult_t = one_sided::signal;
+    ncclWaitSignal(count: c_int, awaited: *mut ncclWaitSignalDesc_t, comm: ncclComm_t,
+        stream: cudaStream_t) -> ncclResult_t = one_sided::wait;
 
     ncclRedOpCreatePreMulSum(op: *mut ncclRedOp_t, scalar: *mut c_void, data_type: ncclDataType_t,
         residence: ncclScalarResidence_t, comm: ncclComm_t) -> ncclResult_t = operator::create;
@@ -204,8 +213,7 @@ refused_functions! {
     "NVIDIA's device API":
         ncclDevCommCreate ncclDevCommDestroy ncclGetCftDeviceLeInfo ncclGetLsaDevicePointer
         ncclGetLsaMultimemDevicePointer ncclGetMultimemDeviceLeInfo ncclGetMultimemDevicePointer
-        ncclGetPeerDeviceLeInfo ncclGetPeerDevicePointer ncclGinBarrierCreateRequirement
+        ncclGetPeerDeviceLeInfo ncclGinBarrierCreateRequirement
         ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement ncclLLA2ACreateRequirement
         ncclLsaBarrierCreateRequirement;
-    "one-sided communication": ncclPutSignal ncclSignal ncclWaitSignal;
 }

@@ -11,7 +11,7 @@ use std::{
 
 use allfold::{
     Communicator, Error,
-    raw::{self, Call, Memory, Stream, UnevenCall},
+    raw::{self, Call, Memory, OneSidedCall, Stream, UnevenCall},
 };
 
 use crate::{
@@ -22,6 +22,9 @@ use crate::{
 /// The most calls that the lists keep room for, so that one huge group holds no memory.
 const ROOM: usize = 4096;
 
+/// Something that every rank does together, and that waits for the others.
+type Meeting = Box<dyn Fn(&Communicator) -> Result + Send + Sync>;
+
 #[derive(Default)]
 struct Group {
     /// The references last as long as `members`, which is cleared after them.
@@ -31,6 +34,8 @@ struct Group {
     members: Vec<Held>,
     /// What its uneven calls point to.
     lists: Vec<UnevenCall>,
+    one_sided: Vec<(Held, OneSidedCall, Memory)>,
+    meetings: Vec<(Held, Meeting)>,
     /// Members that this group makes, and whether its end waits for them.
     joiners: Vec<(Held, bool)>,
     /// The first error of a call in the group.
@@ -66,6 +71,37 @@ pub(crate) unsafe fn add_call(member: Held, call: Call, placement: Placement) ->
         group.members.push(member);
         group.calls.push((communicator, call, placement.memory));
         group.streams.extend(placement.after.map(|stream| (communicator, stream)));
+        Ok(())
+    })
+}
+
+/// Runs a one-sided call, or queues it if a group is open.
+///
+/// # Safety
+/// As for [`add_call`].
+pub(crate) unsafe fn one_sided(member: Held, call: OneSidedCall, memory: Memory) -> Result {
+    if !is_open() {
+        // SAFETY: the caller's promise.
+        return unsafe { raw::run_one_sided(member.communicator()?, &call, memory, &mut || false) };
+    }
+    raw::validate_one_sided(member.communicator()?, &call, memory)?;
+    with_group(|group| {
+        group.one_sided.push((member, call, memory));
+        Ok(())
+    })
+}
+
+/// Holds a meeting, or queues it if a group is open, since this thread may have other ranks of it.
+pub(crate) fn meet(
+    member: Held,
+    meeting: impl Fn(&Communicator) -> Result + Send + Sync + 'static,
+) -> Result {
+    let communicator = member.communicator()?;
+    if !is_open() {
+        return meeting(communicator);
+    }
+    with_group(|group| {
+        group.meetings.push((member, Box::new(meeting)));
         Ok(())
     })
 }
@@ -117,6 +153,7 @@ pub(crate) fn end() -> Result<Progress> {
 pub(crate) unsafe fn simulate_end(info: *mut ncclSimInfo_t) -> Result<Progress> {
     let estimate = match DEPTH.get() {
         1 => with_group(|group| {
+            group.one_sided.clear();
             // SAFETY: the group keeps the lists of its calls.
             let time = unsafe { raw::estimate(&std::mem::take(&mut group.calls)) };
             time.map(|time| time.as_secs_f32() * 1e6)
@@ -138,6 +175,29 @@ fn with_group<T>(action: impl FnOnce(&mut Group) -> Result<T>) -> Result<T> {
     })
 }
 
+/// Holds each communicator's meetings in order, on a thread of its own.
+fn hold(meetings: &[(Held, Meeting)]) -> Result {
+    let mut all = meetings
+        .iter()
+        .map(|(member, it)| Ok((member.communicator()?, it)))
+        .collect::<Result<Vec<_>>>()?;
+    all.sort_by_key(|it| ptr::from_ref(it.0));
+    thread::scope(|scope| {
+        let threads = all.chunk_by(|a, b| ptr::eq(a.0, b.0)).map(|own| {
+            let started = thread::Builder::new()
+                .spawn_scoped(scope, || own.iter().try_for_each(|(on, meeting)| meeting(on)));
+            // The others would wait for this rank.
+            started
+                .inspect_err(|_| own[0].0.abort())
+                .map_err(|error| Error::System(format!("cannot start a thread: {error}")))
+        });
+        let outcome = |thread: Result<thread::ScopedJoinHandle<_>>| {
+            thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.collect::<Vec<_>>().into_iter().try_for_each(outcome)
+    })
+}
+
 /// Leaves the group empty however it ends, a panic included.
 struct Ending<'a>(&'a mut Group);
 
@@ -149,16 +209,36 @@ impl Ending<'_> {
             for (member, _) in &self.0.joiners {
                 member.cancel();
             }
-        } else if !self.0.calls.is_empty() {
-            // SAFETY: `add_call`'s callers vouched for the buffers and streams.
-            unsafe {
-                for &(communicator, stream) in &self.0.streams {
-                    raw::wait_for_stream(communicator, stream)?;
-                }
-                raw::run_group(&self.0.calls)?;
-            }
+        } else {
+            // SAFETY: those who queued the calls vouched for the buffers and streams.
+            unsafe { self.run_calls() }?;
         }
         outcome
+    }
+
+    /// Puts come first and waits last, so that no wait holds up what it waits for.
+    unsafe fn run_calls(&self) -> Result {
+        let Group { calls, streams, one_sided, meetings, .. } = &*self.0;
+        let run_one_sided = |waits: bool| {
+            let mut due =
+                one_sided.iter().filter(|it| matches!(it.1, OneSidedCall::Wait(_)) == waits);
+            // SAFETY: the caller's promise.
+            due.try_for_each(|(member, call, memory)| unsafe {
+                raw::run_one_sided(member.communicator()?, call, *memory, &mut || false)
+            })
+        };
+        if !meetings.is_empty() {
+            hold(meetings)?;
+        }
+        run_one_sided(false)?;
+        if !calls.is_empty() {
+            // SAFETY: the caller's promise.
+            unsafe {
+                streams.iter().try_for_each(|&(on, stream)| raw::wait_for_stream(on, stream))?;
+                raw::run_group(calls)?;
+            }
+        }
+        run_one_sided(true)
     }
 
     /// Watches them all at once, since one that has failed may be what the others wait for.
@@ -186,6 +266,8 @@ impl Drop for Ending<'_> {
         self.0.streams.clear();
         self.0.members.clear();
         self.0.lists = Vec::new();
+        self.0.one_sided = Vec::new();
+        self.0.meetings = Vec::new();
         self.0.calls.shrink_to(ROOM);
         self.0.streams.shrink_to(ROOM);
         self.0.members.shrink_to(ROOM);

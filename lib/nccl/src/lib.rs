@@ -25,6 +25,7 @@ mod level;
 mod member;
 mod memory;
 mod nvidia;
+mod one_sided;
 mod operator;
 mod operators;
 mod own_collectives;
@@ -38,7 +39,7 @@ mod version;
 mod versioned;
 mod window;
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use abi::*;
 

@@ -45,7 +45,6 @@ pub(crate) struct Member {
     finalizing: AtomicBool,
     /// The caller has revoked it, or stopped it in order to shrink it.
     abandoned: AtomicBool,
-    pub(crate) suspended: AtomicBool,
 }
 
 impl Member {
@@ -63,7 +62,7 @@ impl Member {
         config: Config,
         unnamed: bool,
     ) -> Self {
-        let (operators, children, finalizing, abandoned, suspended) = Default::default();
+        let (operators, children, finalizing, abandoned) = Default::default();
         Self {
             process: Process::current(),
             config,
@@ -74,7 +73,6 @@ impl Member {
             children,
             finalizing,
             abandoned,
-            suspended,
         }
     }
 
@@ -97,16 +95,6 @@ impl Member {
             ));
         }
         self.wait()?.ok_or_else(|| Error::InvalidUsage("this rank joined no communicator".into()))
-    }
-
-    #[inline]
-    pub(crate) fn check_not_suspended(&self) -> Result {
-        match self.suspended.load(Ordering::Relaxed) {
-            true => Err(Error::InvalidUsage(
-                "this communicator is suspended: call ncclCommResume first".into(),
-            )),
-            false => Ok(()),
-        }
     }
 
     /// Waits for joining to end.

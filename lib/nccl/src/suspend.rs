@@ -1,17 +1,14 @@
 //! Suspending a communicator, and its memory statistics.
-//!
-//! All of allfold's memory is of the kind that NCCL calls persistent, so suspending frees none, and
-//! the statistics say so. The calls succeed because clients take an exported function to work.
 
-use std::{ffi::c_int, sync::atomic::Ordering::Relaxed};
+use std::ffi::c_int;
 
-use allfold::{Error, raw};
+use allfold::Communicator;
 
 use crate::{
     Result,
     abi::*,
     argument::{invalid, store},
-    handle,
+    group, handle,
 };
 
 pub(crate) fn suspend(comm: ncclComm_t, flags: c_int) -> Result {
@@ -19,18 +16,11 @@ pub(crate) fn suspend(comm: ncclComm_t, flags: c_int) -> Result {
     if flags & NCCL_SUSPEND_MEM == 0 {
         return Ok(());
     }
-    member.check_not_suspended()?;
-    // The caller may go on to unmap the buffers of the calls that it has queued.
-    member.communicator()?.wait()?;
-    member.suspended.store(true, Relaxed);
-    Ok(())
+    group::meet(member, Communicator::suspend)
 }
 
 pub(crate) fn resume(comm: ncclComm_t) -> Result {
-    match handle::find(comm)?.suspended.swap(false, Relaxed) {
-        true => Ok(()),
-        false => Err(Error::InvalidUsage("this communicator is not suspended".into())),
-    }
+    group::meet(handle::find(comm)?, Communicator::resume)
 }
 
 #[allow(non_upper_case_globals)]
@@ -40,12 +30,13 @@ pub(crate) unsafe fn statistic(
     value: *mut u64,
 ) -> Result {
     let member = handle::find(comm)?;
+    let communicator = member.communicator()?;
+    let bytes = communicator.memory_use();
     let answer = match statistic {
-        ncclStatGpuMemSuspend => 0,
-        ncclStatGpuMemSuspended => member.suspended.load(Relaxed).into(),
-        ncclStatGpuMemPersist | ncclStatGpuMemTotal => {
-            raw::device_bytes(member.communicator()?) as u64
-        }
+        ncclStatGpuMemSuspend => bytes.suspendable,
+        ncclStatGpuMemSuspended => communicator.is_suspended().into(),
+        ncclStatGpuMemPersist => bytes.persistent,
+        ncclStatGpuMemTotal => bytes.suspendable + bytes.persistent,
         other => {
             return Err(invalid(format_args!(
                 "{} is not a statistic: they are 0 to 3",
@@ -54,5 +45,5 @@ pub(crate) unsafe fn statistic(
         }
     };
     // SAFETY: the caller's contract.
-    unsafe { store("value", value, answer) }
+    unsafe { store("value", value, answer as u64) }
 }

@@ -76,6 +76,12 @@ impl<T: Send + Sync, const N: usize> Table<T, N> {
             })
     }
 
+    /// Whichever value is live in a slot.
+    pub(crate) fn pin_any(&self, index: usize) -> Option<Pinned<'_, T>> {
+        let generation = self.slots.get(index)?.state.load(Ordering::Relaxed) >> GENERATION_SHIFT;
+        self.pin(Ticket { index, generation })
+    }
+
     /// The value, if the ticket is live.
     #[inline]
     pub(crate) fn pin(&self, ticket: Ticket) -> Option<Pinned<'_, T>> {

@@ -1,23 +1,33 @@
-//! Windows that are local to their rank, as NCCL 2.27's are where it has no symmetric memory.
+//! Windows. A handle is a tag, the communicator's place in the table, and the window's id.
 //!
-//! A window must not be NULL, since PyTorch then refuses to grow a pool that it has registered. Its
-//! value is the buffer's address under a tag. That is no valid address, so a kernel that looks
-//! inside one faults, and cannot take other data for the addresses of its peers.
+//! That is no valid address, so a kernel that looks inside one, as NVIDIA's device API would, faults and
+//! cannot take other data for the addresses of its peers.
 
 use std::{
     ffi::{c_int, c_void},
-    ptr,
+    ptr::{self, NonNull},
 };
+
+use allfold::raw::{self, WindowId};
 
 use crate::{
     Result,
     abi::*,
-    argument::{invalid, store},
-    handle,
+    argument::{invalid, natural, present, store},
+    group, handle,
+    member::{CAPACITY, MEMBERS},
 };
 
-const ADDRESS_BITS: u32 = 48;
+const INDEX_SHIFT: u32 = 32;
+const TAG_SHIFT: u32 = 48;
 const TAG: usize = 0x0af1;
+
+pub(crate) fn id_of(window: ncclWindow_t) -> Result<WindowId> {
+    match window.addr() >> TAG_SHIFT {
+        TAG => Ok(WindowId(window.addr() as u32)),
+        _ => Err(invalid(format_args!("{window:p} is not a window that allfold made"))),
+    }
+}
 
 pub(crate) unsafe fn register(
     comm: ncclComm_t,
@@ -26,15 +36,30 @@ pub(crate) unsafe fn register(
     window: *mut ncclWindow_t,
     _flags: c_int,
 ) -> Result {
-    handle::find(comm)?;
-    let fits = bytes > 0 && !buffer.is_null() && buffer.addr() >> ADDRESS_BITS == 0;
-    let value = if fits { buffer.map_addr(|at| at | TAG << ADDRESS_BITS) } else { ptr::null_mut() };
+    let member = handle::find(comm)?;
     // SAFETY: the caller's contract.
-    unsafe { store("window", window, value) }
+    unsafe { store("window", window, ptr::null_mut())? };
+    if bytes == 0 || buffer.is_null() {
+        return Ok(());
+    }
+    let on_gpu = raw::is_stream_ordered(buffer.cast());
+    let (start, place, index) =
+        (buffer.expose_provenance(), window.expose_provenance(), handle::unpack(comm).index);
+    // SAFETY: the caller keeps the buffer until it is deregistered, and `window` until the group ends.
+    group::meet(member, move |communicator| unsafe {
+        let WindowId(id) = raw::register_window(communicator, start as *mut u8, bytes, on_gpu)?;
+        let handle =
+            ptr::without_provenance_mut(TAG << TAG_SHIFT | index << INDEX_SHIFT | id as usize);
+        store("window", place as *mut ncclWindow_t, handle)?;
+        raw::register(communicator, start as *mut u8, bytes)
+    })
 }
 
 pub(crate) fn deregister(comm: ncclComm_t, window: ncclWindow_t) -> Result {
-    buffer_of(comm, window).map(drop)
+    let Some(start) = NonNull::new(buffer_of(comm, window)?) else { return Ok(()) };
+    let member = handle::find(comm)?;
+    raw::deregister(member.communicator()?, start.as_ptr().cast())?;
+    raw::deregister_window(member.communicator()?, id_of(window)?)
 }
 
 pub(crate) unsafe fn buffer(
@@ -46,11 +71,30 @@ pub(crate) unsafe fn buffer(
     unsafe { store("buffer", buffer, buffer_of(comm, window)?) }
 }
 
+pub(crate) unsafe fn peer_address(
+    window: ncclWindow_t,
+    offset: usize,
+    peer: c_int,
+    address: *mut *mut c_void,
+) -> Result {
+    let id = id_of(present("window", window)?.as_ptr())?;
+    let member = MEMBERS
+        .pin_any((window.addr() >> INDEX_SHIFT) % CAPACITY)
+        .filter(|it| it.process.is_current());
+    let member =
+        member.ok_or_else(|| invalid(format_args!("the window's communicator has ended")))?;
+    let found = raw::window_address(member.communicator()?, id, natural("peer", peer)?, offset)?;
+    // SAFETY: the caller's contract.
+    unsafe { store("address", address, found.map_or(ptr::null_mut(), |it| it.as_ptr().cast())) }
+}
+
 /// NULL for a NULL window.
 fn buffer_of(comm: ncclComm_t, window: ncclWindow_t) -> Result<*mut c_void> {
-    handle::find(comm)?;
-    if !window.is_null() && window.addr() >> ADDRESS_BITS != TAG {
-        return Err(invalid(format_args!("{window:p} is not a window that allfold made")));
+    let member = handle::find(comm)?;
+    if window.is_null() {
+        return Ok(ptr::null_mut());
     }
-    Ok(window.map_addr(|at| at % (1 << ADDRESS_BITS)))
+    let communicator = member.communicator()?;
+    let found = raw::window_address(communicator, id_of(window)?, communicator.rank(), 0)?;
+    Ok(found.map_or(ptr::null_mut(), |it| it.as_ptr().cast()))
 }

@@ -4,6 +4,7 @@
 //! The crate reads no environment variable, installs no signal handler and makes no file.
 
 mod background;
+mod clock;
 mod error;
 mod fork;
 pub mod inheritance;
@@ -12,6 +13,7 @@ mod snapshot;
 mod standard_streams;
 
 pub use background::{lock, spawn_background};
+pub use clock::now;
 pub use error::{Error, Result};
 pub use fork::{Descriptor, PerProcess, Process, between_forks};
 pub use memory::SharedMemory;

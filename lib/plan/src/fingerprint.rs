@@ -14,6 +14,9 @@ const TYPE_SHIFT: u32 = 53;
 const OPERATOR_SHIFT: u32 = 57;
 const DEVICE_SHIFT: u32 = 61;
 const BLOCK_SHIFT: u32 = 62;
+/// In place of a kind. One-sided calls have no plan, and are never compared.
+const PUT: u32 = 30;
+const SIGNAL_WAIT: u32 = 31;
 
 /// A call's number and the arguments on which ranks must agree.
 ///
@@ -43,6 +46,45 @@ impl Fingerprint {
             size | (kind as u64) << KIND_SHIFT | device << DEVICE_SHIFT,
             number as u64 | (call.root() as u64) << 32,
         ])
+    }
+
+    /// What stands for a put of so many bytes, or for a signal alone.
+    pub const fn of_put(bytes: usize, memory: Memory) -> Self {
+        Self::one_sided(PUT, bytes as u64, memory)
+    }
+
+    /// What stands for a wait for the signal with this index.
+    pub const fn of_signal_wait(signal: u32, memory: Memory) -> Self {
+        Self::one_sided(SIGNAL_WAIT, signal as u64, memory)
+    }
+
+    const fn one_sided(code: u32, size: u64, memory: Memory) -> Self {
+        let device = matches!(memory, Memory::Device) as u64;
+        Self([size | (code as u64) << KIND_SHIFT | device << DEVICE_SHIFT, 0])
+    }
+
+    /// Whether it is a put, a signal or a wait for one.
+    pub const fn is_one_sided(self) -> bool {
+        self.field(KIND_SHIFT, 5) >= PUT
+    }
+
+    /// Whether it is numbered among the collectives.
+    pub fn is_collective(self) -> bool {
+        self.kind().is_some_and(|kind| kind != Kind::Send)
+    }
+
+    /// Whether no rank can finish this call before all have started it.
+    pub fn needs_every_rank(self) -> bool {
+        self.is_collective() && self.kind().is_some_and(|kind| !kind.has_root() && !kind.is_scan())
+    }
+
+    /// The size of the call's largest buffer among so many ranks. 0 for an uneven call.
+    pub fn bytes(self, ranks: u32) -> u64 {
+        let Some(kind) = self.kind().filter(|kind| !kind.is_uneven()) else { return 0 };
+        let data_type = DataType::from_code(self.field(TYPE_SHIFT, 4)).filter(|_| kind.reduces());
+        let (read, written) = kind.blocks(true, ranks);
+        let unit = data_type.map_or(1, DataType::size) as u64 * u64::from(read.max(written));
+        (self.0[0] % Call::BYTE_LIMIT).saturating_mul(unit)
     }
 
     /// What the messages of a block of an uneven call carry. `units` are elements of a reduction,
@@ -82,6 +124,12 @@ impl Fingerprint {
 impl fmt::Display for Fingerprint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let size = self.0[0] % Call::BYTE_LIMIT;
+        let place = if self.memory() == Memory::Device { ", on the GPU" } else { "" };
+        match (self.field(KIND_SHIFT, 5), self.field(TYPE_SHIFT, 8)) {
+            (PUT, 0) => return write!(f, "put of {size} bytes{place}"),
+            (SIGNAL_WAIT, 0) => return write!(f, "wait for signal {size}{place}"),
+            _ => {}
+        }
         let (Some(kind), Some(data_type), Some(operator)) = (
             self.kind(),
             DataType::from_code(self.field(TYPE_SHIFT, 4)),
@@ -108,10 +156,7 @@ impl fmt::Display for Fingerprint {
         if kind.has_root() {
             write!(f, ", root {}", self.0[1] >> 32)?;
         }
-        if self.memory() == Memory::Device {
-            f.write_str(", on the GPU")?;
-        }
-        Ok(())
+        f.write_str(place)
     }
 }
 
@@ -174,6 +219,14 @@ mod tests {
             assert!(words.contains(&kind.to_string()) && words.ends_with("GPU"), "{words}");
             assert_eq!(words.contains(&format!("{data_type} (xor)")), kind.reduces(), "{words}");
         }
+    }
+
+    #[test]
+    fn a_call_knows_its_largest_buffer() {
+        let bytes = |kind| of(Call { kind, ..REDUCE }).bytes(3);
+        let kinds =
+            [Kind::Reduce, Kind::ReduceScatter, Kind::Gather, Kind::Receive, Kind::UnevenGather];
+        assert_eq!(kinds.map(bytes), [32, 96, 96, 32, 0]);
     }
 
     #[test]

@@ -9,4 +9,6 @@ pub struct Wait {
     pub call: Fingerprint,
     /// The rank that it waits for.
     pub peer: u32,
+    /// Whether the call is a send, whose fingerprint is also that of its receive.
+    pub sends: bool,
 }

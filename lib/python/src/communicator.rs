@@ -6,13 +6,13 @@ use std::{
 };
 
 use allfold::{
-    Builder, Error,
+    Builder, Error, UniqueId,
     raw::{self, Pending},
 };
 use pyo3::prelude::*;
 
 use crate::{
-    error::{exception, interruptible},
+    error::{abortable, exception, interruptible},
     store::Store,
 };
 
@@ -27,14 +27,51 @@ pub(crate) struct Communicator {
     size: usize,
 }
 
+/// What a builder is told. `Options` in `_native.pyi` is the same.
+#[derive(FromPyObject)]
+pub(crate) struct Options {
+    gpu: Option<usize>,
+    /// `None` for the settings' timeout, and infinite for none.
+    seconds: Option<f64>,
+    one_machine: bool,
+    name: Option<String>,
+    encrypt: Option<Vec<u8>>,
+}
+
+impl Options {
+    fn builder(self) -> Builder {
+        let mut builder = allfold::Communicator::builder();
+        if let Some(gpu) = self.gpu {
+            builder = builder.gpu(gpu);
+        }
+        if let Some(seconds) = self.seconds {
+            builder = builder.timeout(Duration::try_from_secs_f64(seconds).ok());
+        }
+        if let Some(name) = self.name {
+            builder = builder.name(&name);
+        }
+        if let Some(key) = self.encrypt {
+            builder = builder.encrypt(&key);
+        }
+        if self.one_machine { builder.one_machine() } else { builder }
+    }
+}
+
 /// Joins the job that a launcher started.
 #[pyfunction]
-pub(crate) fn join_job(
+pub(crate) fn join_job(py: Python<'_>, options: Options) -> PyResult<Communicator> {
+    interruptible(py, |interrupt| raw::join_job(&options.builder(), interrupt)).map(Into::into)
+}
+
+/// Joins the ranks that meet at `id`. `place` is the rank and the size.
+#[pyfunction]
+pub(crate) fn join_id(
     py: Python<'_>,
-    gpu: Option<usize>,
-    seconds: Option<f64>,
-) -> PyResult<Communicator> {
-    interruptible(py, |interrupt| raw::join_job(&builder(gpu, seconds), interrupt)).map(Into::into)
+    id: &[u8],
+    place: (usize, usize),
+    options: Options,
+) -> PyResult<Option<Communicator>> {
+    make(py, || Pending::join(&options.builder(), &UniqueId::from_bytes(id)?, place.0, place.1))
 }
 
 /// Joins through `store`, whose exceptions pass through. `place` is the rank and the size.
@@ -44,12 +81,9 @@ pub(crate) fn join_through_store(
     store: Py<PyAny>,
     key: &str,
     place: (usize, usize),
-    one_machine: bool,
-    gpu: Option<usize>,
-    seconds: Option<f64>,
+    options: Options,
 ) -> PyResult<Communicator> {
-    let (store, (rank, size), builder) = (Store(store), place, builder(gpu, seconds));
-    let builder = if one_machine { builder.one_machine() } else { builder };
+    let (store, (rank, size), builder) = (Store(store), place, options.builder());
     let joined = interruptible(py, |interrupt| {
         match raw::join_through_store(&builder, &store, key, rank, size, interrupt) {
             Ok(joined) => joined.map(Ok),
@@ -57,18 +91,6 @@ pub(crate) fn join_through_store(
         }
     });
     Ok(joined??.into())
-}
-
-/// `seconds` is `None` for the settings' timeout, and infinite for none.
-fn builder(gpu: Option<usize>, seconds: Option<f64>) -> Builder {
-    let mut builder = allfold::Communicator::builder();
-    if let Some(gpu) = gpu {
-        builder = builder.gpu(gpu);
-    }
-    if let Some(seconds) = seconds {
-        builder = builder.timeout(Duration::try_from_secs_f64(seconds).ok());
-    }
-    builder
 }
 
 fn make(
@@ -159,6 +181,52 @@ impl Communicator {
         let (survivors, gone) =
             interruptible(py, |interrupt| raw::recover(&parent, None, interrupt))?;
         Ok((survivors.into(), gone))
+    }
+
+    fn grow_id(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        let parent = self.get(py)?;
+        interruptible(py, move |_| Ok(parent.grow_id()?.to_bytes().into()))
+    }
+
+    fn grow(&self, py: Python<'_>, size: usize, id: Option<&[u8]>) -> PyResult<Option<Self>> {
+        let parent = self.get(py)?;
+        make(py, move || {
+            Pending::grow(&parent, size, id.map(UniqueId::from_bytes).transpose()?.as_ref(), None)
+        })
+    }
+
+    fn revoke(&self, py: Python<'_>) -> PyResult<()> {
+        let communicator = self.get(py)?;
+        py.detach(move || communicator.revoke());
+        Ok(())
+    }
+
+    fn suspend(&self, py: Python<'_>) -> PyResult<()> {
+        let communicator = self.get(py)?;
+        abortable(py, &communicator, || communicator.suspend())
+    }
+
+    fn resume(&self, py: Python<'_>) -> PyResult<()> {
+        let communicator = self.get(py)?;
+        abortable(py, &communicator, || communicator.resume())
+    }
+
+    fn is_suspended(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.get(py)?.is_suspended())
+    }
+
+    /// The bytes that suspending gives back, and those that stay.
+    fn memory_use(&self, py: Python<'_>) -> PyResult<(usize, usize)> {
+        let communicator = self.get(py)?;
+        let used = py.detach(move || communicator.memory_use());
+        Ok((used.suspendable, used.persistent))
+    }
+
+    /// As JSON.
+    fn counters(&self, py: Python<'_>) -> PyResult<String> {
+        let communicator = self.get(py)?;
+        let counters = interruptible(py, move |_| communicator.counters())?;
+        Ok(serde_json::to_string(&counters).expect("its keys are strings"))
     }
 
     fn overrule_quorum(&self, py: Python<'_>) -> PyResult<()> {

@@ -1,6 +1,12 @@
 //! allfold's errors as the exceptions of `allfold._errors`, and waits that Ctrl-C can end.
 
-use allfold::Error;
+use std::{
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use allfold::{Communicator, Error};
 use pyo3::prelude::*;
 
 /// The exception that the library's one table names for `error`.
@@ -31,4 +37,25 @@ pub(crate) fn interruptible<T: Send>(
         Some(raised) => Err(raised),
         None => outcome.map_err(|error| exception(py, error)),
     }
+}
+
+/// [`interruptible`] for work that only an abort of its communicator can end.
+pub(crate) fn abortable<T: Send>(
+    py: Python<'_>,
+    communicator: &Communicator,
+    work: impl FnOnce() -> allfold::Result<T> + Send,
+) -> PyResult<T> {
+    interruptible(py, |interrupt| {
+        thread::scope(|scope| {
+            let (done, outcome) = mpsc::channel();
+            scope.spawn(move || drop(done.send(work())));
+            loop {
+                match outcome.recv_timeout(Duration::from_millis(100)) {
+                    Err(RecvTimeoutError::Timeout) if interrupt() => communicator.abort(),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    ended => return ended.expect("the work does not panic"),
+                }
+            }
+        })
+    })
 }

@@ -9,6 +9,7 @@ mod dlpack;
 mod error;
 mod memory;
 mod store;
+mod window;
 
 use pyo3::prelude::*;
 
@@ -18,6 +19,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<calls::Request>()?;
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<memory::HostMemory>()?;
+    module.add_class::<window::Window>()?;
+    module.add_function(wrap_pyfunction!(communicator::join_id, module)?)?;
     module.add_function(wrap_pyfunction!(calls::run, module)?)?;
     module.add_function(wrap_pyfunction!(calls::start, module)?)?;
     module.add_function(wrap_pyfunction!(communicator::join_job, module)?)?;

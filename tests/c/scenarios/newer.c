@@ -108,8 +108,8 @@ static int is(Team team, int size, int rank) {
 }
 
 static void properties_and_teams(Rank *me) {
-    /* rank, nRanks, cudaDev, nvmlDev, two flags, ginType, nLsaTeams, and then nothing on offer. */
-    const int wanted[46] = {me->rank, 3, -1, -1, 0, 0, 3};
+    /* rank, nRanks, cudaDev, nvmlDev, two flags, ginType, nLsaTeams, hostRmaSupport, and then nothing on offer. */
+    const int wanted[46] = {me->rank, 3, -1, -1, 0, 0, 3, 1};
     const size_t sizes[] = {40, 56, 144, 152, 200};
     for (int i = 0; i < 5; i++) {
         Head *properties = headed(sizes[i]);

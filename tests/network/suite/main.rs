@@ -4,8 +4,10 @@
 mod apart;
 mod chaos;
 mod delivery;
+mod encryption;
 mod finding;
 mod host;
+mod inspecting;
 mod job;
 mod launchers;
 mod privileged;

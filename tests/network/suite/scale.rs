@@ -2,10 +2,11 @@
 
 use std::{fs, time::Instant};
 
-use allfold_test_kit::Process;
+use allfold_test_kit::{Process, SECOND, assert_within};
 
 use crate::{
     host::Host,
+    inspecting::{json, status},
     job::{RANK, start_rank},
 };
 
@@ -54,4 +55,28 @@ fn a_job_of_128_ranks_joins_in_five_seconds_under_1024_descriptors() {
 
     ranks.iter().for_each(|rank| rank.tell("sum 3"));
     ranks.iter().for_each(|rank| assert_eq!(rank.line(), "done"));
+}
+
+#[test]
+fn the_status_of_200_ranks_comes_within_a_second() {
+    const SIZE: usize = 200;
+    let host = Host::new("big");
+    let launch = |rank: usize| {
+        let mut command = host.command(RANK);
+        command.env("ALLFOLD_ROOT", "127.0.0.1:7000").env("NCCL_HOSTID", (rank / 8).to_string());
+        start_rank(&mut command, rank, SIZE)
+    };
+    let ranks: Vec<_> = (0..SIZE).map(launch).collect();
+    ranks.iter().for_each(|rank| assert_eq!(rank.line(), "joined"));
+    ranks.iter().for_each(|rank| rank.tell("sum 3"));
+    ranks.iter().for_each(|rank| assert_eq!(rank.line(), "done"));
+    assert_within(SECOND, || {
+        let start = Instant::now();
+        let found = json(&host, &ranks[77]);
+        println!("{SIZE} ranks answered in {:.2?}", start.elapsed());
+        let ranks = found["communicators"][0]["ranks"].as_array().unwrap();
+        assert_eq!(ranks.iter().filter(|it| it["counters"]["collectives"] == 1).count(), SIZE);
+        start.elapsed()
+    });
+    assert!(status(&host, &ranks[0], &[]).lines().count() < 24);
 }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use allfold_cuda::{Engine, Mismatch, Stream};
 use allfold_host::Ticket;
-use allfold_plan::{Call, Fingerprint, Wait};
+use allfold_plan::{Call, Fingerprint, Record, Wait};
 
 use super::interface::{Backend, Memory, Stop};
 use crate::Result;
@@ -56,6 +56,10 @@ impl Backend for Engine {
 
     fn recorded(&self, number: u32) -> Option<Fingerprint> {
         Self::recorded(self, number)
+    }
+
+    fn take_records(&self, records: &mut Vec<Record>) -> u64 {
+        Self::take_records(self, records)
     }
 
     fn last(&self) -> Option<Fingerprint> {

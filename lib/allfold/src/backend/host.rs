@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use allfold_host::{Executor, Ticket};
-use allfold_plan::{Call, Fingerprint, Wait};
+use allfold_plan::{Call, Fingerprint, Record, Wait};
 
 use super::interface::{Backend, Memory, Stop};
 use crate::Result;
@@ -34,6 +34,10 @@ impl Backend for Executor {
 
     fn recorded(&self, number: u32) -> Option<Fingerprint> {
         Self::recorded(self, number)
+    }
+
+    fn take_records(&self, records: &mut Vec<Record>) -> u64 {
+        Self::take_records(self, records)
     }
 
     fn last(&self) -> Option<Fingerprint> {

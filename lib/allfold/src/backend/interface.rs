@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use allfold_cuda::{Mismatch, Stream};
 use allfold_host::Ticket;
-use allfold_plan::{Call, Fingerprint, Wait};
+use allfold_plan::{Call, Fingerprint, Record, Wait};
 
 use crate::Result;
 
@@ -76,6 +76,9 @@ pub(crate) trait Backend {
 
     /// The latest collective that has started.
     fn last(&self) -> Option<Fingerprint>;
+
+    /// Moves the records of timed calls to `records`, and says how many others were lost.
+    fn take_records(&self, records: &mut Vec<Record>) -> u64;
 
     /// Does what no call's own thread does. The watcher calls it several times a second.
     fn tend(&self) {}

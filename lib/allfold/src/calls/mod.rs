@@ -31,6 +31,7 @@ pub unsafe fn run(communicator: &Communicator, call: &Call, memory: Memory) -> R
         return unsafe { run_group(&[(communicator, *call, memory)]) };
     }
     validate(communicator, call)?;
+    let _range = state.nvtx.map(|it| it.range(call.kind));
     // SAFETY: the call is valid, and the rest is the caller's promise.
     let submitted = unsafe {
         match memory {
@@ -50,6 +51,7 @@ pub unsafe fn run_group(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
     if let Some(communicator) = sole_exchanger(calls) {
         let (state, calls) = (&communicator.state, calls.iter().map(|(_, call, _)| call));
         calls.clone().try_for_each(|call| validate(communicator, call))?;
+        let _range = state.nvtx.map(|it| it.range("group"));
         // SAFETY: the calls are valid, and the rest is the caller's promise.
         let outcome = unsafe { state.backends().host.run_point_to_point(calls) };
         return outcome.map_err(|failure| state.answer(failure.into()));
@@ -89,6 +91,10 @@ fn sole_exchanger<'a>(calls: &[(&'a Communicator, Call, Memory)]) -> Option<&'a 
 unsafe fn submit_group(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> {
     calls.iter().try_for_each(|(communicator, call, _)| validate(communicator, call))?;
     validate::check_sends_to_self(calls)?;
+    let _range = match calls {
+        [(on, call, _)] => on.state.nvtx.map(|it| it.range(call.kind)),
+        _ => calls.first().and_then(|it| it.0.state.nvtx).map(|it| it.range("group")),
+    };
     let on = |host: bool| calls.iter().filter(move |it| matches!(it.2, Memory::Host) == host);
     on(false).try_for_each(|(communicator, ..)| communicator.state.healthy_gpu().map(drop))?;
     let on_gpus =

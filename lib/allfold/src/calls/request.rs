@@ -38,6 +38,8 @@ impl Request {
     /// says yes, the result is [`Error::Interrupted`] and the wait can be taken up again.
     pub fn wait(&mut self, interrupt: &mut dyn FnMut() -> bool) -> Result<()> {
         self.check_process()?;
+        let _range =
+            self.awaited.unfinished().next().and_then(|it| it.nvtx).map(|it| it.range("wait"));
         let ended = self.awaited.wait(interrupt, &mut keep_first(&mut self.error));
         if ended { self.outcome() } else { Err(Error::Interrupted) }
     }

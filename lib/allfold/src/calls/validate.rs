@@ -6,7 +6,7 @@ use allfold_plan::{Call, Kind, Scalar};
 
 use crate::{Communicator, Error, Result, backend::Memory, ranks::check_rank};
 
-/// Refuses a call that is made in a forked child, or that has a root or peer out of range, a size
+/// Refuses a call that is made in a forked child or while suspended, or that has a root or peer out of range, a size
 /// of 2^48 bytes or more, an operator that its type lacks, a null buffer, or buffers that overlap
 /// other than in place.
 ///
@@ -14,7 +14,7 @@ use crate::{Communicator, Error, Result, backend::Memory, ranks::check_rank};
 #[inline]
 pub fn validate(communicator: &Communicator, call: &Call) -> Result<()> {
     let state = &*communicator.state;
-    state.bootstrap().check_process()?;
+    state.check_usable()?;
     if call.kind.has_root() || call.kind.is_point_to_point() {
         check_rank(call.kind, call.rank as usize, state.size() as usize)?;
     }

@@ -96,7 +96,8 @@ impl Communicator {
     /// let theirs = id.clone();
     /// let newcomer = std::thread::spawn(move || Communicator::new(&theirs, 1, 2)?.barrier());
     /// world.grow(2, Some(&id))?.barrier()?;
-    /// # newcomer.join().unwrap()
+    /// # newcomer.join().unwrap()?;
+    /// # Ok::<(), allfold::Error>(())
     /// ```
     pub fn grow(&self, size: usize, id: Option<&UniqueId>) -> Result<Self> {
         Pending::grow(self, size, id, None)?.communicator()

@@ -19,11 +19,14 @@ pub(super) fn finish(bootstrap: Bootstrap, recipe: Recipe) -> Result<Communicato
 
 fn set_up(bootstrap: Bootstrap, mut recipe: Recipe) -> Result<Communicator> {
     recipe.values.one_machine = bootstrap.config().one_host;
+    let beside = (0..bootstrap.rank()).filter(|&rank| bootstrap.peer(rank).same_process);
+    recipe.thread = recipe.thread.or(Some(beside.count() as u32));
     report_placement(&bootstrap);
-    let host = Executor::open(&bootstrap, recipe.values.cache_bytes)?;
+    let host =
+        Executor::open(&bootstrap, recipe.values.cache_bytes, recipe.values.trace.is_some())?;
     let gpu = Engine::connect(&bootstrap, recipe.gpu.clone(), &recipe.cuda_config())?;
     let backends = Backends { host, gpu: gpu.map(Into::into).unwrap_or_default() };
-    Communicator::start(State::new(bootstrap, backends, recipe.timeouts()), recipe)
+    Communicator::start(State::new(bootstrap, backends, &recipe)?, recipe)
 }
 
 fn report_placement(bootstrap: &Bootstrap) {

@@ -62,11 +62,6 @@ pub fn deregister(communicator: &Communicator, start: *mut u8) -> Result<()> {
     Ok(())
 }
 
-/// The GPU memory that the communicator has allocated for itself.
-pub fn device_bytes(communicator: &Communicator) -> usize {
-    communicator.state.gpu().map_or(0, |engine| engine.device_bytes())
-}
-
 /// An allocation of nothing still has an address of its own.
 fn checked(bytes: usize) -> Result<usize> {
     let too_long =

@@ -16,7 +16,7 @@ pub use allfold_plan::{Block, Call, Kind, Scalar};
 
 pub use self::{
     gpu::{attach_gpu, is_capturing, reaches_pageable, record_event, wait_for_stream},
-    memory::{allocate, allocate_host, deregister, device_bytes, free, register},
+    memory::{allocate, allocate_host, deregister, free, register},
     probe::{Probed, cancel_probe, probe},
 };
 use crate::{Communicator, Result, UniqueId, log};
@@ -24,6 +24,10 @@ pub use crate::{
     backend::Memory,
     calls::{Request, estimate, run, run_group, start, validate},
     join::{Pending, join_job, join_through_store, recover},
+    one_sided::{
+        OneSidedCall, Put, SIGNALS, Signals, WindowId, deregister_window, has_host_windows_only,
+        register_window, run_one_sided, validate_one_sided, window_address,
+    },
     uneven::UnevenCall,
 };
 
@@ -64,4 +68,10 @@ pub fn warn(text: &str) {
 /// Prints a line that the program has asked for, whatever the log's level.
 pub fn print(text: &str) {
     log::print_always(tracing::Level::INFO, text);
+}
+
+/// The name of a rank's host, and a number that just the ranks of that host have.
+pub fn host_of(communicator: &Communicator, rank: usize) -> (&str, usize) {
+    let peer = communicator.state.bootstrap().peer(rank as u32);
+    (&peer.host_name, peer.host as usize)
 }

@@ -2,10 +2,12 @@
 //!
 //! Calls only publish what they wait for, so watching costs them nothing. When a wait lasts, the
 //! watcher asks the peer to compare calls, later warns of who is behind, and at last times out.
-//! Every verdict goes through the bootstrap, which ends the wait on all ranks.
+//! Every verdict goes through the bootstrap, which ends the wait on all ranks. The watcher also fills
+//! the recorder and answers `allfold status`, which goes on after a failure.
 
 mod notice;
 mod roll_call;
+mod survey;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -24,10 +26,16 @@ use allfold_plan::{Memory, Wait};
 use self::{
     notice::{Notice, Presence},
     roll_call::RollCall,
+    survey::Surveys,
 };
 use crate::{Result, history, state::State};
 
 const TICK: Duration = Duration::from_millis(100);
+/// While tracing, so that the backends' journals do not fill.
+const TRACING_TICK: Duration = Duration::from_millis(10);
+/// For a while after a death on this machine, which kernels cannot notice by themselves.
+const HURRIED_TICK: Duration = Duration::from_millis(1);
+const HURRY: Duration = Duration::from_secs(2);
 /// How long a wait lasts before each comparison. The peer may reach its call at any time.
 const COMPARE_EVERY: Duration = Duration::from_millis(400);
 /// How long a kernel may take to see the last data of a rank that has left, once that is here.
@@ -41,7 +49,9 @@ pub(crate) struct Watcher {
 
 enum Event {
     Notice(u32, Notice),
-    Failed,
+    Survey(u32, survey::Notice),
+    /// A failure, a departure or a connection.
+    News,
     Stop,
 }
 
@@ -54,7 +64,8 @@ struct Age {
 impl Watcher {
     pub(crate) fn start(state: &Arc<State>) -> Result<Self> {
         let (events, inbox) = mpsc::channel();
-        let (notices, failures, size) = (events.clone(), events.clone(), state.size());
+        let ([notices, surveys, failures, news], size) =
+            ([(); 4].map(|()| events.clone()), state.size());
         let receive = move |from, notice: Notice| {
             if notice.names_only_ranks_below(size) {
                 let _ = notices.send(Event::Notice(from, notice));
@@ -66,13 +77,22 @@ impl Watcher {
             awake_since: Instant::now(),
             roll_call: RollCall::default(),
             warned: None,
+            surveys: Surveys::new(state),
+            deaths: (0, None),
         };
         let thread = spawn_background("allfold-watch", move || watch.run(&inbox))?;
         state.bootstrap().on_notice(Topic::Watch, receive);
-        state.bootstrap().on_failure(Box::new(move |_| drop(failures.send(Event::Failed))));
+        state
+            .bootstrap()
+            .on_notice(Topic::Status, move |from, it| drop(surveys.send(Event::Survey(from, it))));
+        state.bootstrap().on_failure(Box::new(move |_| drop(failures.send(Event::News))));
+        state.bootstrap().on_event(Box::new(move || drop(news.send(Event::News))));
         // The communicator outlives the bootstrap's thread, so this is never the last reference.
         let weak = Arc::downgrade(state);
-        let farewell = move || weak.upgrade().map(|it| it.history().farewell()).unwrap_or_default();
+        let farewell = move || {
+            let state = weak.upgrade().inspect(|it| it.recorder.conclude(it.backends(), None));
+            state.map(|it| it.history().farewell()).unwrap_or_default()
+        };
         state.bootstrap().set_farewell(farewell);
         Ok(Self { events, thread: Some(thread) })
     }
@@ -92,24 +112,63 @@ struct Watch {
     roll_call: RollCall,
     /// The start of the latest wait that was warned of, and how long it had lasted then.
     warned: Option<(Instant, Duration)>,
+    surveys: Surveys,
+    /// How many ranks of this machine have died, and when the last was seen to.
+    deaths: (usize, Option<Instant>),
 }
 
 impl Watch {
     fn run(mut self, inbox: &Receiver<Event>) {
-        let mut next_look = Instant::now() + TICK;
-        while !self.state.bootstrap().has_failed() {
+        let (mut last_look, mut has_failed) = (Instant::now(), false);
+        loop {
+            let next_look = last_look + self.tick();
             match inbox.recv_timeout(next_look.saturating_duration_since(Instant::now())) {
-                Ok(Event::Notice(from, notice)) => self.receive(from, notice),
-                Ok(Event::Failed) | Err(RecvTimeoutError::Timeout) => {}
+                Ok(Event::Notice(from, notice)) if !has_failed => self.receive(from, notice),
+                Ok(Event::Survey(from, notice)) => self.surveys.receive(&self.state, from, notice),
+                Ok(Event::News) => self.count_deaths(),
+                Ok(Event::Notice(..)) | Err(RecvTimeoutError::Timeout) => {}
                 Ok(Event::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+            }
+            if let Some(failure) = (!has_failed).then(|| self.state.bootstrap().failure()).flatten()
+            {
+                self.state.stop(failure);
+                self.waits.clear();
+                has_failed = true;
             }
             let now = Instant::now();
             if now >= next_look {
-                self.look(now, now - next_look);
-                next_look = now + TICK;
+                if !has_failed {
+                    self.look(now, now - next_look);
+                }
+                let waits = self
+                    .waits
+                    .iter()
+                    .map(|(&wait, age)| (wait, now.saturating_duration_since(age.since)));
+                self.state.recorder.look(self.state.backends(), &self.state.host_tally(), waits);
+                self.surveys.look(&self.state);
+                last_look = now;
             }
         }
-        self.state.bootstrap().failure().map(|failure| self.state.stop(failure));
+    }
+
+    fn tick(&self) -> Duration {
+        if self.deaths.1.is_some_and(|it| it.elapsed() < HURRY)
+            && !self.state.bootstrap().has_failed()
+        {
+            HURRIED_TICK
+        } else if self.state.recorder.is_tracing {
+            TRACING_TICK
+        } else {
+            TICK
+        }
+    }
+
+    fn count_deaths(&mut self) {
+        let ranks = self.state.gpu().map_or(0, |_| self.state.size());
+        let deaths = (0..ranks).filter(|&rank| has_died_here(&self.state, rank)).count();
+        if deaths > self.deaths.0 {
+            self.deaths = (deaths, Some(Instant::now()));
+        }
     }
 
     fn receive(&mut self, from: u32, notice: Notice) {
@@ -135,10 +194,8 @@ impl Watch {
     /// `late` is how long after its time this look comes.
     fn look(&mut self, now: Instant, late: Duration) {
         self.state.history().check_mismatches();
-        let backends = || self.state.backends().all();
-        backends().for_each(|backend| backend.tend());
-        let mut current: Vec<_> = backends().flat_map(|backend| backend.waits()).collect();
-        current.retain(|(wait, _)| wait.peer < self.state.size());
+        self.state.backends().all().for_each(|backend| backend.tend());
+        let current = self.state.waits();
         // A process that was stopped itself has not been waiting for the others all that time.
         if late > Duration::from_secs(1) {
             self.awake_since = now;
@@ -181,19 +238,40 @@ impl Watch {
     }
 }
 
+/// Whether `rank` was on this machine and ended without a goodbye, so that all that it ever sends to a
+/// kernel is in the mailbox.
+fn has_died_here(state: &State, rank: u32) -> bool {
+    let bootstrap = state.bootstrap();
+    bootstrap.has_left(rank)
+        && bootstrap.peer(rank).host == bootstrap.peer(state.rank()).host
+        && !bootstrap.said_goodbye(rank)
+}
+
 impl Age {
     fn check(&mut self, state: &State, wait: Wait, now: Instant) {
-        let Wait { call, peer } = wait;
-        if state.bootstrap().has_left(peer) {
-            // The host's executor knows when a link has run dry. A kernel cannot.
-            self.peer_left.take_if(|_| state.bootstrap().is_draining(peer, TrafficClass::Device));
-            let left = *self.peer_left.get_or_insert(now);
-            if call.memory() == Memory::Device && now - left.max(self.since) >= LAST_DATA {
-                state.history().blame_departure(peer, state.rank(), call);
+        let (Wait { call, peer, .. }, bootstrap) = (wait, state.bootstrap());
+        if !bootstrap.has_left(peer) {
+            if now - self.compared >= COMPARE_EVERY && call.is_collective() {
+                self.compared = now;
+                notice::send(state, peer, &Notice::Compare(call));
             }
-        } else if now - self.compared >= COMPARE_EVERY && history::is_collective(call) {
-            self.compared = now;
-            notice::send(state, peer, &Notice::Compare(call));
+            return;
+        }
+        // The host's executor knows when a link has run dry. A kernel or a wait for signals cannot.
+        let is_draining = match (call.is_one_sided(), call.memory()) {
+            (true, _) => state.one_sided().is_draining(peer),
+            (false, Memory::Device) => bootstrap.is_draining(peer, TrafficClass::Device),
+            (false, Memory::Host) => return,
+        };
+        self.peer_left.take_if(|_| is_draining);
+        let left = *self.peer_left.get_or_insert(now);
+        let is_in_vain = || {
+            !bootstrap.has_failed()
+                && has_died_here(state, peer)
+                && state.gpu().is_some_and(|it| it.persists(wait))
+        };
+        if now - left.max(self.since) >= LAST_DATA || is_in_vain() {
+            state.history().blame_departure(peer, state.rank(), call);
         }
     }
 }

@@ -67,7 +67,7 @@ mod tests {
             Notice::Present(Presence { last: [None, Some(call)], wait: None }),
             Notice::Present(Presence {
                 last: [Some(call), None],
-                wait: Some(Wait { call, peer: 3 }),
+                wait: Some(Wait { call, peer: 3, sends: true }),
             }),
             Notice::Report(Report { culprit: 2, text: "rank 2 does not answer".into() }),
         ] {

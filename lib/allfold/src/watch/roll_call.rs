@@ -133,7 +133,10 @@ mod tests {
     use super::*;
 
     fn waiting_for(peer: u32) -> Option<Presence> {
-        Some(Presence { last: [None; 2], wait: Some(Wait { call: Fingerprint::default(), peer }) })
+        Some(Presence {
+            last: [None; 2],
+            wait: Some(Wait { call: Fingerprint::default(), peer, sends: false }),
+        })
     }
 
     #[test]

@@ -16,6 +16,7 @@ mod fork;
 mod growth;
 mod guest;
 mod joining;
+mod one_sided;
 mod stalls;
 mod stores;
 mod subsets;

@@ -66,7 +66,12 @@ pub(crate) struct Args {
     #[arg(long)]
     pub(super) register: bool,
 
-    /// How long to sample each size
+    /// Check a cluster: time the link between every two hosts, and name the slow host or link
+    #[arg(long, conflicts_with_all = ["collective", "device", "min_bytes", "max_bytes", "step_factor", "sizes"])]
+    #[arg(conflicts_with_all = ["data_type", "operator", "root", "in_place", "allocator", "register"])]
+    pub(super) pairs: bool,
+
+    /// How long to sample each size, or each pair
     #[arg(long, value_name = "SECONDS", default_value = "0.2", value_parser = seconds)]
     pub(super) seconds: f64,
 

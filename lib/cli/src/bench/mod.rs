@@ -4,6 +4,7 @@ mod args;
 mod buffer;
 mod collective;
 mod measure;
+mod pairs;
 mod pattern;
 mod report;
 
@@ -77,6 +78,9 @@ fn run_rank(args: &Args, job: &Job) -> Result<ExitCode> {
     let init_seconds = across_ranks(&world, init_seconds, allfold::ReduceOp::Max)?;
     let pinned = args.as_rank && pin(job)?;
 
+    if args.pairs {
+        return pairs::run(args, &world).map(|()| ExitCode::SUCCESS);
+    }
     let mut bench = Bench::new(args, &world, gpu.as_ref(), &counts)?;
     let mut report = Report::begin(args, &world, init_seconds, pinned)?;
     for count in counts {

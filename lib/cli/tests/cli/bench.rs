@@ -133,3 +133,22 @@ fn bad_requests_are_refused() {
         assert!(stderr(&output).contains(message), "{arguments}: {}", stderr(&output));
     }
 }
+
+#[test]
+fn on_one_host_the_pairs_are_of_ranks() {
+    let output = allfold("bench --pairs -n 3 --seconds 0").output().unwrap();
+    assert!(
+        output.status.success() && stderr(&output).contains("3/3 pairs"),
+        "{}",
+        stderr(&output)
+    );
+    let table = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(
+        table.lines().filter(|line| line.contains(" (rank 2) ") && line.ends_with('-')).count(),
+        2,
+        "{table}"
+    );
+    for refused in ["bench --pairs -n 1", "bench --pairs --device cuda"] {
+        assert!(!allfold(refused).output().unwrap().status.success());
+    }
+}

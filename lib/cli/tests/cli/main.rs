@@ -5,6 +5,7 @@ mod check;
 mod default;
 mod doctor;
 mod exec;
+mod inspect;
 mod install;
 mod manual;
 mod run;

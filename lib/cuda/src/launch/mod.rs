@@ -6,6 +6,7 @@ mod collective;
 mod cut;
 mod group;
 mod one_shot;
+mod one_sided;
 mod order;
 mod point_to_point;
 mod program;
@@ -22,6 +23,7 @@ use bytemuck::Zeroable;
 pub(crate) use self::admission::Claim;
 use self::admission::{Admission, Demand};
 pub(crate) use self::group::launch_group;
+pub use self::one_sided::{Put, PutTarget};
 use self::order::Order;
 use self::program::Programs;
 use self::table::Tables;
@@ -30,7 +32,8 @@ use crate::fabric::{Fabric, Medium};
 use crate::geometry::{Geometry, Mode};
 use crate::kernels::{Arguments, Kernels};
 use crate::layout::{
-    self, COUNTED, Context, Counters, Endpoint, PROXIED, SEQUENCE_COLLECTIVE, STREAMING, State,
+    self, COUNTED, Context, Counters, Endpoint, PROXIED, QUEUE_CREDIT, SEQUENCE_COLLECTIVE,
+    STREAMING, Signals, State, TIMES_EVERY_CALL, Traffic,
 };
 use crate::memory::{Pinned, Region};
 use crate::pace::Pace;
@@ -83,6 +86,9 @@ pub(crate) struct Launcher {
     overflow_depth: u32,
     /// Launches of sends and receives so far.
     point_to_point_launches: u32,
+    /// The address of each peer's [`Signals`].
+    signals: u64,
+    most_put_blocks: usize,
     pub private: Region,
 }
 
@@ -105,24 +111,18 @@ impl Launcher {
             start as u64
         };
         let state = carve(size_of::<State>() + 4 * sequences);
-        let endpoints = carve(size_of_val(&fabric.endpoints[..]));
+        let endpoints = carve(ranks as usize * (size_of::<Endpoint>() + size_of::<Traffic>()));
+        let signals = carve(ranks as usize * size_of::<Signals>());
         let counters = carve(2 * (ranks * geometry.queues()) as usize * size_of::<Counters>());
         let programs = carve(Programs::bytes(ranks));
         let scratch = carve((geometry.channels * geometry.scratch_bytes) as usize);
         let private = Region::private(gpu, end, agreement.virtual_memory)?;
         let base = private.address;
-        // SAFETY: the ranges lie in the new allocation, and the table outlives the synchronisation.
+        // SAFETY: the ranges lie in the new allocation.
         unsafe {
             service.fill(base, programs as usize, 0)?;
-            service.target()?.copy(
-                gpu,
-                base + endpoints,
-                fabric.endpoints.as_ptr() as u64,
-                size_of_val(&fabric.endpoints[..]),
-            )?;
+            service.write(base + endpoints, bytemuck::cast_slice(&fabric.endpoints))?;
         }
-        service.synchronize()?;
-
         let context = Context {
             state: base + state,
             status: status.address,
@@ -156,9 +156,43 @@ impl Launcher {
             tables: Tables::default(),
             overflow_depth: fabric.overflow_depth,
             point_to_point_launches: 0,
+            signals: base + signals,
+            most_put_blocks: 2 * agreement.claim.multiprocessors as usize,
             rig: Rig { gpu: gpu.clone(), kernels, geometry, context, service, admission },
             private,
         })
+    }
+
+    pub(crate) fn context(&self) -> Context {
+        self.rig.context
+    }
+
+    pub(crate) fn time_every_call(&mut self) {
+        self.rig.context.flags |= TIMES_EVERY_CALL;
+    }
+
+    /// Whether messages wait in the overflow rings for `peer`. No kernel of either rank may be running.
+    pub(crate) fn has_unread_overflow(&self, peer: u32, endpoint: Endpoint) -> Result<bool> {
+        let Rig { geometry, context, service, .. } = &self.rig;
+        for queue in geometry.first_point_to_point_queue()..geometry.queues() {
+            let (mut counters, mut credit) = (Counters::zeroed(), 0_u32);
+            let index = u64::from(2 * (peer * context.queues + queue) + 1);
+            // SAFETY: both addresses are those at which kernels find these values.
+            unsafe {
+                service.read(
+                    context.counters + index * size_of::<Counters>() as u64,
+                    bytemuck::bytes_of_mut(&mut counters),
+                )?;
+                service.read(
+                    endpoint.inbox + u64::from(Geometry::control(queue) + QUEUE_CREDIT),
+                    bytemuck::bytes_of_mut(&mut credit),
+                )?;
+            }
+            if counters.overflow_ring != 0 && counters.messages != credit {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub(crate) fn use_zero_copy(&mut self, zero_copy: Arc<ZeroCopy>) {

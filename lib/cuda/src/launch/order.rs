@@ -1,6 +1,7 @@
 //! Keeping a sequence's launches in order, whatever their streams.
 //!
-//! Collectives are one sequence, and each peer's sends and receives are two more. Recording an
+//! Collectives are one sequence, and each peer's sends and receives are two more. So are puts, and waits
+//! for signals. Recording an
 //! event after every launch would slow small calls, and recording one later is not safe, as the
 //! caller may have destroyed the stream. So kernels count their finished work in device memory, and
 //! a launch on another stream than the last goes behind a gate that waits for the count. Replays of
@@ -19,7 +20,7 @@ use crate::stream::{Event, Target};
 use crate::{Gpu, Result};
 
 #[derive(Default)]
-struct TrafficClass {
+struct Sequence {
     /// The id of the stream of the last launch that was not captured.
     stream: Option<u64>,
     /// What the sequence's count will be when those launches have finished.
@@ -28,7 +29,7 @@ struct TrafficClass {
 }
 
 pub(super) struct Order {
-    sequences: Vec<TrafficClass>,
+    sequences: Vec<Sequence>,
     /// The counts, as last copied from the device.
     counts: Pinned,
     copying: bool,
@@ -38,7 +39,7 @@ pub(super) struct Order {
 impl Order {
     pub(super) fn new(gpu: &Gpu, sequences: usize) -> Result<Self> {
         Ok(Self {
-            sequences: (0..sequences).map(|_| TrafficClass::default()).collect(),
+            sequences: (0..sequences).map(|_| Sequence::default()).collect(),
             counts: Pinned::new(gpu, 4 * sequences)?,
             copying: false,
             copied: Event::new(gpu)?,
@@ -68,6 +69,19 @@ impl Order {
             sequence.total = sequence.total.wrapping_add(work);
         }
         sequence.graphs.as_mut().map_or(Ok(()), |graphs| graphs.after(target))
+    }
+
+    /// An event that follows the sequence's launches and replays so far, if there have been any.
+    pub(super) fn marker(&self, rig: &Rig, index: u32) -> Result<Option<Event>> {
+        let Sequence { stream, total, graphs } = &self.sequences[index as usize];
+        if stream.is_none() && graphs.is_none() {
+            return Ok(None);
+        }
+        let _inside = rig.gpu.enter()?;
+        let (event, side) = (Event::new(&rig.gpu)?, SideStream::new(&rig.gpu)?);
+        gate(rig, index, *total, side.target()?)?;
+        graphs.iter().try_for_each(|graphs| graphs.finished.hold(side.target()?))?;
+        event.record(side.target()?).map(|()| Some(event))
     }
 
     pub(super) fn has_graphs(&self) -> bool {

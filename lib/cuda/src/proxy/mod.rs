@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use allfold_bootstrap::{Bootstrap, Cause, TrafficClass, wire};
 use allfold_os::spawn_background;
-use allfold_transport::{Message, Outcome, Region, Waiter, Worker};
+use allfold_transport::{Message, Outcome, Region, Traffic, Waiter, Worker};
 
 use self::mailboxes::Mailboxes;
 use self::overflow::{BUFFER_BYTES, OverflowBuffer};
@@ -39,8 +39,8 @@ const EAGER: Duration = Duration::from_millis(2);
 const NAP_BETWEEN_CALLS: Duration = Duration::from_millis(1);
 const LONGEST_NAP: Duration = Duration::from_millis(16);
 
-/// How long to sleep when nothing has moved for this long.
-fn nap(idle: Duration) -> Duration {
+/// How long a thread that polls for kernels sleeps when nothing has moved for this long.
+pub fn nap(idle: Duration) -> Duration {
     let longest = (idle / 128).clamp(NAP_BETWEEN_CALLS, LONGEST_NAP);
     (idle.saturating_sub(EAGER) / 16).min(longest)
 }
@@ -154,7 +154,8 @@ impl Mirror {
 pub(crate) struct Proxy {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    _pinned: Option<Pinned>,
+    pub pinned: Option<Pinned>,
+    pub traffic: Arc<Traffic>,
 }
 
 impl Proxy {
@@ -178,13 +179,13 @@ impl Proxy {
 
     fn spawn(mut mirror: Mirror, pinned: Option<Pinned>) -> Result<Self> {
         let shared = Arc::<Shared>::default();
-        let theirs = Arc::clone(&shared);
+        let (theirs, traffic) = (Arc::clone(&shared), Arc::clone(mirror.worker.traffic()));
         let thread = spawn_background("allfold-proxy", move || {
             // The worker has given any failure to the bootstrap.
             let _ = mirror.run(&theirs.closing);
             theirs.copied_bytes.store(mirror.copied_bytes(), Relaxed);
         })?;
-        Ok(Self { shared, thread: Some(thread), _pinned: pinned })
+        Ok(Self { shared, thread: Some(thread), pinned, traffic })
     }
 }
 

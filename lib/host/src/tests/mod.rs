@@ -75,7 +75,7 @@ fn finish(operations: &[(&Executor, Ticket)]) {
 
 fn join(domains: &[u32]) -> Vec<Rank> {
     join_with(domains, |bootstrap| {
-        let executor = Executor::open(&bootstrap, Some(CACHE_BYTES)).unwrap();
+        let executor = Executor::open(&bootstrap, Some(CACHE_BYTES), false).unwrap();
         Rank { rank: bootstrap.rank(), ranks: bootstrap.size(), executor, bootstrap }
     })
 }

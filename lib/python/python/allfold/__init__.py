@@ -31,6 +31,7 @@ from ._join import Store, init
 from ._memory import zeros
 from ._native import VERSION as _VERSION
 from ._start import start
+from ._window import Window
 
 __version__: str = _VERSION
 
@@ -49,6 +50,7 @@ __all__ = [
     "ResourceError",
     "Store",
     "TimeoutError",
+    "Window",
     "check",
     "get_include",
     "get_library_dir",

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from types import TracebackType
+from typing import Any
 
+from . import _native
 from ._calls import integer
+from ._errors import InvalidArgumentError
 from ._objects import ObjectCalls
+from ._window import Window
+
+
+def as_bytes(value: object, name: str) -> bytes:
+    """The argument called `name`, which is a secret and so is never shown."""
+    if not isinstance(value, (bytes, bytearray, memoryview)):
+        raise InvalidArgumentError(f"{name} is of type {type(value).__name__}, not bytes")
+    return bytes(value)
 
 
 class Communicator(ObjectCalls):
@@ -24,6 +36,22 @@ class Communicator(ObjectCalls):
     With ``scale``, which every rank or none must give, a sum first multiplies this rank's elements
     by it.
     """
+
+    def __init__(self, native: _native.Communicator) -> None:
+        super().__init__(native)
+        self._windows: set[Window] = set()
+
+    def window(self, array: Any) -> Window:
+        """Makes `array` this rank's part of a new window. Every rank calls it.
+
+        The parts may differ in length. It lasts until it or the communicator is closed.
+        """
+        return Window(self._native, array, self._windows)
+
+    def counters(self) -> dict[str, Any]:
+        """This rank's totals since it joined, as ``allfold status --json`` has them."""
+        counters: dict[str, Any] = json.loads(self._native.counters())
+        return counters
 
     def wait(self) -> None:
         """Waits for the queued GPU calls, and raises the communicator's error if it has one."""
@@ -64,6 +92,43 @@ class Communicator(ObjectCalls):
         survivors, gone = self._native.recover()
         return Communicator(survivors), gone
 
+    def grow_id(self) -> bytes:
+        """Makes the id that new ranks give `allfold.init` to join the next `grow`.
+
+        One rank calls it. The id is a secret, serves once, and replaces this rank's earlier one.
+        """
+        return self._native.grow_id()
+
+    def grow(self, size: int, id: bytes | None = None) -> Communicator:
+        """Makes a communicator of `size` ranks: these, and new ones with the numbers that follow.
+
+        Every rank calls it. The one that made `id` gives it, and the others may. It succeeds on
+        all living ranks or on none, and this communicator goes on unless one of its own is lost.
+        """
+        size = integer(size, "size", 1, 2**31)
+        return Communicator(self._native.grow(size, None if id is None else as_bytes(id, "id")))
+
+    def suspend(self) -> None:
+        """Gives back its GPU and pinned memory. Every rank calls it, and later `resume`."""
+        self._native.suspend()
+
+    def resume(self) -> None:
+        """Undoes `suspend`. CUDA graphs from before it can be replayed again."""
+        self._native.resume()
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether calls are refused until `resume`."""
+        return self._native.is_suspended()
+
+    def memory_use(self) -> dict[str, int]:
+        """Its bytes of GPU memory: the "suspendable", which `suspend` frees, and "persistent"."""
+        return dict(zip(("suspendable", "persistent"), self._native.memory_use()))
+
+    def revoke(self) -> None:
+        """Aborts, and lets its kernels end. It can then still be split, shrunk or grown."""
+        self._native.revoke()
+
     def overrule_quorum(self) -> None:
         """Lets a minority shrink or recover. The caller makes sure that no other ranks go on."""
         self._native.overrule_quorum()
@@ -74,6 +139,8 @@ class Communicator(ObjectCalls):
 
     def close(self) -> None:
         """Waits for queued GPU calls, and leaves. That is no error unless a rank needs us."""
+        for window in list(self._windows):
+            window.close()
         self._native.close()
 
     def __enter__(self) -> Communicator:

@@ -74,7 +74,7 @@ pub(super) fn judge(adapter: &Adapter, config: &RdmaConfig) -> Result<Choice, St
     let gid_index =
         config.gid_index.filter(|_| gids.iter().all(|gid| gid.reach != Reach::InfiniBand));
     gids.retain(|gid| {
-        gid_index.map_or_else(|| allows(config, gid), |index| index == gid.index.into())
+        gid_index.map_or_else(|| allows(config, gid), |index| index == u32::from(gid.index))
     });
     gids.sort_by_key(|gid| (gid.reach, gid.index));
     gids.dedup_by_key(|gid| gid.reach);

@@ -22,6 +22,7 @@ use crate::{
     rdma::{Handshaken, Rdma},
     shm::{Shm, Slot},
     tcp::Tcp,
+    traffic::{Link, Traffic},
     transport::{Interest, Staged, Terms, Transport},
     verdict,
 };
@@ -67,6 +68,7 @@ pub(crate) struct Router {
     /// Whether any peer is reached otherwise than through shared memory.
     pub(crate) has_network: bool,
     regions: u32,
+    pub(crate) traffic: Arc<Traffic>,
 }
 
 impl Router {
@@ -81,6 +83,10 @@ impl Router {
         }
         by_rdma.iter().for_each(|&(peer, _)| routes[peer as usize] = Route::Pending);
         by_tcp.iter().for_each(|&peer| routes[peer as usize] = Route::Tcp);
+        let traffic = Arc::new(Traffic::new(bootstrap.size()));
+        by_rdma.iter().for_each(|&(peer, _)| traffic.set_link(peer, Link::Rdma));
+        by_tcp.iter().for_each(|&peer| traffic.set_link(peer, Link::Tcp));
+        domain.iter().for_each(|&peer| traffic.set_link(peer, Link::Shm));
         let rdma = port.filter(|_| !by_rdma.is_empty()).map(|port| -> Result<_> {
             let (manager, rdma) =
                 port.start(bootstrap, class, &by_rdma, selection::fall_back_log(bootstrap))?;
@@ -94,6 +100,7 @@ impl Router {
             shm: Shm::open(bootstrap, class, &domain, has_shm_anywhere, crowded)?,
             tcp: Tcp::new(bootstrap, class, by_tcp),
             regions: 0,
+            traffic,
         })
     }
 
@@ -137,7 +144,7 @@ impl Router {
 
     #[cold]
     fn take_outcomes(&mut self) -> Outcome<()> {
-        let Self { bootstrap, routes, rdma: Some((pending, rdma)), tcp, .. } = self else {
+        let Self { bootstrap, routes, rdma: Some((pending, rdma)), tcp, traffic, .. } = self else {
             return Ok(());
         };
         while let Some((peer, outcome)) = pending.take_outcome() {
@@ -148,6 +155,7 @@ impl Router {
                 }
                 Handshaken::Refused(_, socket) if selection::allows_tcp(bootstrap, peer) => {
                     tcp.adopt(peer, socket);
+                    traffic.set_link(peer, Link::Tcp);
                     (Route::Tcp, tcp)
                 }
                 // Either rank may be the only one that is calling its worker, so both report it.

@@ -13,7 +13,7 @@ use std::{
 };
 
 use allfold_bootstrap::{Error, Result};
-use allfold_os::{PerProcess, SharedMemory, inheritance, lock};
+use allfold_os::{Descriptor, PerProcess, SharedMemory, inheritance, lock};
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::mappings::Importer;
@@ -66,6 +66,18 @@ pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
         Arc::new(Allocation { id, memory, importers: Mutex::default() }),
     );
     Ok(start)
+}
+
+/// The file of the allocation that holds all these bytes, if one does, and their offset in it.
+pub fn export(start: *const u8, bytes: usize) -> Option<(Descriptor, usize)> {
+    let (base, allocation) = allocations()
+        .range(..=start.addr())
+        .next_back()
+        .map(|(&base, it)| (base, Arc::clone(it)))?;
+    let offset = start.addr() - base;
+    let file =
+        allocation.memory.descriptor().filter(|_| offset + bytes <= allocation.memory.len())?;
+    Some((Descriptor::duplicate(file).ok()?, offset))
 }
 
 /// Frees what [`allocate`] returned, at once and in every peer; a forked child keeps its copy.

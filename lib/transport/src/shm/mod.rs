@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use allfold_bootstrap::{Bootstrap, Error, Failure, Result, TrafficClass};
 use allfold_os::SharedMemory;
-pub use allocator::{allocate, free};
+pub use allocator::{allocate, export, free};
 pub use cache::prefetch_pages;
 use doorbell::Fenced;
 use endpoint::{Place, ShmEndpoint};

@@ -20,7 +20,7 @@ use allfold_os::SharedMemory;
 pub use sending::SendBuffer;
 
 use crate::{
-    Outcome, Region, Token,
+    Outcome, Region, Token, Traffic,
     router::{Router, dispatch},
     transport::{COMPLETE, EVERYTHING, Mark, Transport},
     verdict,
@@ -69,6 +69,16 @@ impl Worker {
     /// The peer that held up the last operation that was refused.
     pub fn holdout(&self) -> u32 {
         self.holdout
+    }
+
+    /// Its counts by peer.
+    pub fn traffic(&self) -> &Arc<Traffic> {
+        &self.router.traffic
+    }
+
+    /// Adds to the time that the caller has waited for `peer`.
+    pub fn count_wait(&mut self, peer: u32, nanoseconds: u64) {
+        self.router.traffic.count_wait(peer, nanoseconds);
     }
 
     /// How many payload bytes TCP and RDMA have copied, not counting the kernel's own copies.

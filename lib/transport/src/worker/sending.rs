@@ -174,8 +174,9 @@ impl Worker {
             // SAFETY: the caller's promise.
             unsafe { transport.put(endpoint, signal, from, to) }
         })?;
-        if mark.is_none() {
-            self.holdout = peer;
+        match mark {
+            Some(_) => self.router.traffic.count_sent(peer, to.bytes),
+            None => self.holdout = peer,
         }
         Ok(mark.map(|mark| Token { peer: Some(peer), mark }))
     }
@@ -344,6 +345,7 @@ impl Worker {
                 // SAFETY: the caller's promise.
                 unsafe { transport.send(endpoint, header, payload) }
             })?;
+            self.router.traffic.count_sent(peer, payload.bytes.len());
         }
         Ok(Token { peer: if let &[peer] = peers { Some(peer) } else { None }, mark })
     }

@@ -139,11 +139,19 @@ def split_and_non_blocking_join():
 
 
 @check
-def what_is_refused_says_so_and_harms_nothing():
+def a_put_with_a_signal():
+    source, part = (nccl.cupy.empty(LENGTH, dtype="float32") for _ in range(2))
+    windows = [world.register_window(it, nccl.WindowFlag.COLL_SYMMETRIC) for it in (source, part)]
+    source.set(EACH[RANK, 0])
     with raises(NCCLError):
-        world.signal(RIGHT, stream=STREAM.ptr)
-    assert "is not implemented" in world.get_last_error()
+        world.put_signal(source, RIGHT, windows[1], 1, stream=STREAM.ptr)
+    assert "outside" in world.get_last_error()
+    world.put_signal(source, RIGHT, windows[1], stream=STREAM.ptr)
+    world.wait_signal(nccl.WaitSignalDesc(peer=LEFT), stream=STREAM.ptr)
+    assert_array_equal(part.get(), EACH[LEFT, 0])
     sums(world, range(SIZE))
+    for window in windows:
+        window.close()
 
 
 @check

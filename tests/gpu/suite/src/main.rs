@@ -5,12 +5,15 @@ mod buffering;
 mod busy;
 mod case;
 mod collectives;
+mod elastic;
 mod faults;
 mod leaving;
 mod memory;
+mod one_sided;
 mod one_thread;
 mod ordering;
 mod rank;
+mod recorder;
 mod scale;
 
 use std::process::{Command, ExitCode};
@@ -32,7 +35,7 @@ const SKIPPED: u8 = 77;
 
 type Check = fn(&mut Rank) -> Result<()>;
 
-/// In order: `exit` and `death` end a rank and `fault` the context, so they come last.
+/// In order: `exit` and the deaths end a rank and `fault` the context, so they come last.
 const CHECKS: &[(&str, Check)] = &[
     ("slices", collectives::slices),
     ("short", collectives::one_of_each_kernel),
@@ -46,6 +49,11 @@ const CHECKS: &[(&str, Check)] = &[
     ("streams", ordering::late_peers),
     ("graphs", ordering::graphs),
     ("subsets", ordering::subsets),
+    ("puts", one_sided::puts),
+    ("puts", one_sided::owned_window),
+    ("suspension", elastic::suspension),
+    ("growth", elastic::growth),
+    ("recorder", recorder::late_replays),
     ("buffering", buffering::sends_before_receives),
     ("buffering", buffering::sends_behind_a_slow_receiver),
     ("long-group", buffering::long_group),
@@ -70,6 +78,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("cycles", faults::cycles),
     ("exit", leaving::exit_after_the_stream),
     ("death", faults::death),
+    ("signaller-death", one_sided::dead_signaller),
     ("reset", faults::reset),
     ("fault", faults::kernel_fault),
 ];
@@ -148,7 +157,7 @@ fn run_processes(args: &Args, id: &UniqueId) -> Result<()> {
     };
     let children = (0..args.ranks).map(start).collect::<Result<Vec<_>>>()?;
     let statuses: Vec<_> = children.into_iter().map(|mut child| child.wait()).collect();
-    let dies = args.checks.iter().any(|check| check == "death");
+    let dies = args.checks.iter().any(|check| check.ends_with("death"));
     ensure!(
         statuses.iter().rev().skip(dies.into()).all(|status| status.success()),
         "the ranks ended with {statuses:?}"

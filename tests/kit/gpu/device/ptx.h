@@ -4,6 +4,8 @@
 // keeps its operands in order. If the compiler says that `ptx` has no such member, add it here.
 #pragma once
 
+#include <time.h>
+
 #include "thread.h"
 
 #define __device__
@@ -32,6 +34,13 @@ INSTRUCTION u32 tid_x() { return running->index; }
 INSTRUCTION u32 ntid_x() { return running->block_threads; }
 INSTRUCTION u32 ctaid_x() { return running->block_index; }
 INSTRUCTION u32 nctaid_x() { return running->grid_blocks; }
+
+// Unlike the host's clock, as a GPU's is.
+inline u64 globaltimer() {
+  timespec time;
+  clock_gettime(CLOCK_REALTIME, &time);
+  return time.tv_sec * 1000000000ull + time.tv_nsec - 12345678900;
+}
 
 // Moves and conversions.
 
@@ -129,6 +138,8 @@ template <class T, size_t N> INSTRUCTION void ld_volatile(const Register<T> (&to
 template <class T> INSTRUCTION void st_volatile(u64 address, T value) { __atomic_thread_fence(__ATOMIC_RELEASE), st<T>(address, value); }
 template <class T, size_t N> INSTRUCTION void st_volatile(u64 address, const T (&from)[N]) { __atomic_thread_fence(__ATOMIC_RELEASE), st<T>(address, from); }
 template <class T> INSTRUCTION void atom_add(T& before, u64 address, T value) { before = __atomic_fetch_add(at<T>(address), value, __ATOMIC_SEQ_CST); }
+
+template <class T> INSTRUCTION void red_add(u64 address, T value) { __atomic_fetch_add(at<T>(address), value, __ATOMIC_RELAXED); }
 
 // Ordering.
 

@@ -1,17 +1,23 @@
 //! One rank's GPU executor: set-up, launches, and the way out of every wait.
 
+mod one_sided;
+mod suspension;
+
 use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use allfold_bootstrap::{Bootstrap, Cause};
 use allfold_os::{Process, spawn_background};
-use allfold_plan::{Call, Fingerprint};
+use allfold_plan::{Call, Fingerprint, Record, Tally, Wait};
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS;
 
+pub use self::one_sided::MappedWindow;
+use self::one_sided::Retired;
+pub use self::suspension::MemoryUse;
 use crate::agreement::Agreement;
 use crate::driver::code;
 use crate::fabric::{Fabric, Medium};
@@ -21,11 +27,12 @@ use crate::launch::{self, Launcher};
 use crate::layout::WAYS;
 use crate::mapper::Mapper;
 use crate::overflow::Overflow;
+use crate::recorder::Recorder;
 use crate::status::StatusPage;
-use crate::stream::Target;
+use crate::stream::{OwnStream, Target};
 use crate::tenant::Tenant;
 use crate::zero_copy::ZeroCopy;
-use crate::{Config, Error, Gpu, Observation, Result, Stream, lock};
+use crate::{Config, Error, Gpu, Observation, RelayRings, Result, Stream, lock};
 
 /// How long dropping waits for the memory to be freed. Other kernels can delay that without bound.
 const DROP_TIMEOUT: Duration = Duration::from_millis(500);
@@ -42,15 +49,23 @@ pub struct Engine {
 struct Parts {
     bootstrap: Bootstrap,
     gpu: Gpu,
+    /// The GPU memory that it was made with, and how much of that a suspension frees.
     device_bytes: usize,
+    suspendable_bytes: usize,
     launcher: Arc<Mutex<Launcher>>,
     zero_copy: Option<Arc<ZeroCopy>>,
     overflow: Arc<Overflow>,
     mapper: Arc<Mapper>,
-    _fabric: Fabric,
+    fabric: Fabric,
+    recorder: Arc<Recorder>,
+    relay_rings: OnceLock<Arc<RelayRings>>,
+    retired: Arc<Retired>,
+    /// While it is suspended, what its own device memory held.
+    saved: Mutex<Vec<Vec<u8>>>,
+    service: Arc<OwnStream>,
     status: Arc<StatusPage>,
     /// Last, to free what the others leave behind.
-    _tenant: Tenant,
+    tenant: Tenant,
 }
 
 impl Engine {
@@ -81,8 +96,25 @@ impl Engine {
         if !config.hold_on_failure {
             status.release();
         }
-        let mut launcher =
-            Launcher::new(bootstrap, &gpu, kernels, service, &agreement, &fabric, &status.page)?;
+        let mut launcher = Launcher::new(
+            bootstrap,
+            &gpu,
+            Arc::clone(&kernels),
+            Arc::clone(&service),
+            &agreement,
+            &fabric,
+            &status.page,
+        )?;
+        if config.times_every_call {
+            launcher.time_every_call();
+        }
+        let recorder = Recorder::new(
+            &gpu,
+            &kernels,
+            Arc::clone(&service),
+            Arc::clone(&status),
+            launcher.context(),
+        )?;
         let is_virtual = fabric.medium == Medium::VirtualMemory;
         let overflow_bytes = geometry.overflow_bytes(fabric.overflow_depth);
         let overflow = Overflow::new(&mapper, &status, overflow_bytes, is_virtual);
@@ -93,6 +125,8 @@ impl Engine {
             .then(|| Arc::new(ZeroCopy::new(&mapper, &status)))
             .inspect(|zero_copy| launcher.use_zero_copy(Arc::clone(zero_copy)));
         let device_bytes = fabric.device_bytes + launcher.private.bytes;
+        let suspendable_bytes =
+            suspension::own_mappings(bootstrap, &fabric, &launcher).map(|it| it.bytes).sum();
         let launcher = Arc::new(Mutex::new(launcher));
         tenant.launches_with(&launcher);
         // Set-up may wait for running kernels, so none may start before every rank has finished.
@@ -117,9 +151,15 @@ impl Engine {
             zero_copy,
             overflow,
             mapper,
-            _fabric: fabric,
+            fabric,
+            suspendable_bytes,
+            recorder: Arc::new(recorder),
+            relay_rings: OnceLock::new(),
+            retired: Arc::default(),
+            saved: Mutex::default(),
+            service,
             status,
-            _tenant: tenant,
+            tenant,
         };
         Ok(Some(Self {
             parts: ManuallyDrop::new(parts),
@@ -132,11 +172,6 @@ impl Engine {
     /// The GPU that it runs on.
     pub fn gpu(&self) -> &Gpu {
         &self.parts.gpu
-    }
-
-    /// The GPU memory that it has allocated.
-    pub fn device_bytes(&self) -> usize {
-        self.parts.device_bytes
     }
 
     /// Whether kernels can use any memory of the process, as under HMM or on Grace Hopper.
@@ -236,10 +271,34 @@ impl Engine {
         self.parts.status.observe()
     }
 
+    /// Whether a kernel is still in this wait after it has looked anew at what the peer has sent. It
+    /// takes a few milliseconds.
+    pub fn persists(&self, wait: Wait) -> bool {
+        self.parts.status.persists(wait)
+    }
+
+    /// Moves the records of timed calls to `records`, and says how many others were lost.
+    pub fn take_records(&self, records: &mut Vec<Record>) -> u64 {
+        self.parts.recorder.take_records(records)
+    }
+
+    /// Its totals. If they cannot be copied from the GPU within 150 ms, they are the last that could.
+    pub fn tally(&self) -> Tally {
+        let Parts { bootstrap, fabric, recorder, mapper, .. } = &*self.parts;
+        recorder.tally(mapper, |peer| match &fabric.proxy {
+            Some(proxy) if bootstrap.peer(peer).host != bootstrap.peer(bootstrap.rank()).host => {
+                proxy.traffic.link(peer)
+            }
+            _ if fabric.medium == Medium::Host => "shm",
+            _ => "p2p",
+        })
+    }
+
     /// Finds room for sends that are held up, and withdraws the exports of finished calls. Call it
     /// several times a second. It never waits.
     pub fn tend(&self) {
         self.parts.overflow.relieve();
+        self.parts.retired.collect(&self.parts.mapper);
         self.parts.zero_copy.as_ref().inspect(|zero_copy| zero_copy.collect());
     }
 
@@ -329,6 +388,7 @@ impl Drop for Engine {
                 thread::sleep(IDLE_POLL);
             }
             parts.mapper.close();
+            let _ = parts.recorder.allow_copies(&parts.gpu, false);
             drop((ManuallyDrop::into_inner(parts), freed));
         });
         let _ = all_freed.recv_timeout(DROP_TIMEOUT);
