@@ -1,7 +1,7 @@
 //! Puts, signals and waits for signals.
 //!
 //! A signal or a wait has no buffer to tell its memory by. So all are on the GPU if the communicator has
-//! one, unless all its windows are in host memory.
+//! one, unless all its windows so far were in host memory.
 
 #![allow(clippy::too_many_arguments)]
 

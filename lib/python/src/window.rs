@@ -61,20 +61,31 @@ impl Window {
 
 #[pymethods]
 impl Window {
-    /// `extent` is the address and the number of bytes of `array`.
+    /// `extent` is the address and the number of bytes of `array`, which has a `stream` if it is on a GPU.
     #[new]
     fn new(
         py: Python<'_>,
         communicator: &Communicator,
         extent: (usize, usize),
-        on_gpu: bool,
+        stream: Option<usize>,
         array: Py<PyAny>,
     ) -> PyResult<Self> {
         let communicator = communicator.get(py)?;
         let registration = abortable(py, &communicator, || {
             let start = ptr::with_exposed_provenance_mut(extent.0);
+            if let Some(stream) = stream {
+                // What is queued to fill the array must not follow a peer's put.
+                // SAFETY: the stream is the array's.
+                unsafe {
+                    raw::wait_for_stream(
+                        &communicator,
+                        Stream(ptr::with_exposed_provenance_mut(stream)),
+                    )
+                }?;
+            }
             // SAFETY: the array is kept until the window is deregistered.
-            let id = unsafe { raw::register_window(&communicator, start, extent.1, on_gpu) }?;
+            let id =
+                unsafe { raw::register_window(&communicator, start, extent.1, stream.is_some()) }?;
             Ok(Registration(Arc::clone(&communicator), id))
         })?;
         Ok(Self(Mutex::new(Some(Arc::new(Open { registration, _array: array })))))

@@ -1,8 +1,10 @@
 """Windows, suspension, growth and counters. The argument is the library of the arrays."""
 
 import _thread
+import contextlib
 import importlib
 import os
+import signal
 import sys
 import threading
 
@@ -11,7 +13,9 @@ from rank import LEFT, RANK, RIGHT, SIZE, STORE, check, meet, raises, run_checks
 
 arrays = importlib.import_module(sys.argv[1])
 ON_HOST = sys.argv[1] == "numpy"
-world = allfold.init(STORE, RANK, SIZE, name="w\N{SNOWMAN}", encrypt=b"a key of 32 bytes or more, shared")
+world = allfold.init(
+    STORE, RANK, SIZE, name="w\N{SNOWMAN}", encrypt=b"a key of 32 bytes or more, shared"
+)
 
 
 def total(communicator):
@@ -53,14 +57,14 @@ def a_window_keeps_its_array_until_its_communicator_closes():
     other.close()
     with raises(allfold.InvalidUsageError, "closed"):
         window.wait(LEFT)
-    del window
     array.clear()
 
 
 @check
 def ctrl_c_ends_a_wait_for_ranks_that_do_not_come():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for stuck in (allfold.Communicator.suspend, lambda it: it.window(bytearray(1))):
-        with world.duplicate() as other:
+        with contextlib.closing(world.duplicate()) as other:
             if RANK == 0:
                 threading.Timer(0.2, _thread.interrupt_main).start()
                 with raises(KeyboardInterrupt):

@@ -39,8 +39,12 @@ extern "C" fn module_table(
     let places: Vec<_> = [ptr::null()].into_iter().chain(places).chain([ptr::null()]).collect();
     // SAFETY: the profiler passes places to write, or null.
     unsafe {
-        table.as_mut().map(|table| *table = places.leak().as_mut_ptr());
-        size.as_mut().map(|size| *size = count as c_uint);
+        if !table.is_null() {
+            *table = places.leak().as_mut_ptr();
+        }
+        if !size.is_null() {
+            *size = count as c_uint;
+        }
     }
     1
 }

@@ -115,7 +115,10 @@ impl Split {
         }
         let others = Vec::from_iter(1..size);
         let collected = others.iter().try_for_each(|&other| match letter_of(other)? {
-            Colours::Choice(choice) => Ok(self.choices[other as usize] = choice),
+            Colours::Choice(choice) => {
+                self.choices[other as usize] = choice;
+                Ok(())
+            }
             _ => Err(senseless(other)),
         });
         collected.inspect_err(|error| {

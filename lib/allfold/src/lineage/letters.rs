@@ -15,10 +15,11 @@ use crate::Result;
 /// The latest letter of each sender under each ticket. A ticket names one split, shrink or grow.
 pub(crate) struct Letters<T> {
     topic: Topic,
-    shared: Arc<(Mutex<HashMap<u64, BySender<T>>>, Condvar)>,
+    shared: Arc<(Mutex<ByTicket<T>>, Condvar)>,
 }
 
 pub(crate) type BySender<T> = HashMap<u32, T>;
+type ByTicket<T> = HashMap<u64, BySender<T>>;
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> Letters<T> {
     pub(super) fn listen(bootstrap: &Bootstrap, topic: Topic) -> Self {

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     slice,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -185,6 +185,7 @@ unsafe fn on_gpu(state: &State, engine: &Engine, call: &Checked, stream: Stream)
             Ok(unsafe { engine.put(&put, stream) }?)
         }
         Checked::Wait(awaited) => {
+            state.one_sided().has_gpu_waits.store(true, Relaxed);
             awaited.iter().any(|&[peer, ..]| !is_near(peer)).then(attach_relay).transpose()?;
             // SAFETY: the caller's promise.
             Ok(unsafe { engine.wait_for_signals(awaited, stream) }?)
@@ -248,10 +249,11 @@ unsafe fn put_on_host(
     let (tables, peer, signal) = (state.one_sided(), put.peer as u32, put.signal as u32);
     let (number, address) = window.map_or((0, 0), |it| (it.number, it.parts[put.peer].1));
     state.status()?;
-    // SAFETY: the caller's promise.
     let mut rest = if put.bytes == 0 {
         &[][..]
     } else {
+        // SAFETY: the caller's promise.
+
         unsafe { slice::from_raw_parts(put.source, put.bytes) }
     };
     if address != 0 {

@@ -165,10 +165,11 @@ impl Relay {
         limit: Duration,
         attempt: impl FnOnce(&mut Link) -> Outcome<bool>,
     ) -> Outcome<bool> {
+        let mut link = lock(&self.link);
+        // Under the lock, since an abort takes the worker away, and a signal would then go without its data.
         if let Some(failure) = self.bootstrap.failure() {
             return Err(failure.into());
         }
-        let mut link = lock(&self.link);
         let receive =
             |worker: &mut Worker| worker.poll(|peer, it| self.take(peer, it.header, it.payload));
         let mut moved = link.worker.as_mut().map_or(Ok(false), receive)?;
@@ -219,9 +220,12 @@ impl Relay {
     }
 
     /// Whether something that `peer` sent before it left may still reach a wait.
-    pub(super) fn is_draining(&self, peer: u32) -> bool {
+    pub(super) fn is_draining(&self, peer: u32, memory: Memory) -> bool {
+        let is_held = || {
+            lock(&self.inbox).holds_parts_of(peer)
+                || self.rings().is_some_and(|rings| rings.holds_parts_of(peer))
+        };
         self.bootstrap.is_draining(peer, TrafficClass::OneSided)
-            || lock(&self.inbox).holds_parts_of(peer)
-            || self.rings().is_some_and(|rings| rings.holds_parts_of(peer))
+            || memory == Memory::Device && is_held()
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Arc, Mutex, atomic::AtomicU32},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU32},
+    },
     time::Instant,
 };
 
@@ -30,6 +33,10 @@ pub(super) struct Registered {
 pub(crate) struct OneSided {
     pub(super) relay: Arc<Relay>,
     pub(super) registrations: AtomicU32,
+    /// By kind of memory: whether there has been such a window.
+    pub(super) has_had: [AtomicBool; 2],
+    /// Whether a wait for signals has been queued on the GPU.
+    pub(super) has_gpu_waits: AtomicBool,
     pub(super) windows: Mutex<HashMap<WindowId, Arc<Registered>>>,
     /// The host's calls that are held up, for the watcher.
     pub(super) waits: Mutex<Vec<(Wait, Instant)>>,
@@ -39,8 +46,16 @@ pub(crate) struct OneSided {
 
 impl OneSided {
     pub(crate) fn new(bootstrap: &Bootstrap) -> Self {
-        let (registrations, windows, waits, traffic) = Default::default();
-        Self { relay: Relay::new(bootstrap), registrations, windows, waits, traffic }
+        let (registrations, has_had, has_gpu_waits, windows, waits, traffic) = Default::default();
+        Self {
+            relay: Relay::new(bootstrap),
+            registrations,
+            has_had,
+            has_gpu_waits,
+            windows,
+            waits,
+            traffic,
+        }
     }
 
     pub(crate) fn waits(&self) -> Vec<(Wait, Instant)> {
@@ -48,8 +63,8 @@ impl OneSided {
     }
 
     /// Whether something that `peer` sent before it left may still reach a wait.
-    pub(crate) fn is_draining(&self, peer: u32) -> bool {
-        self.relay.is_draining(peer)
+    pub(crate) fn is_draining(&self, peer: u32, memory: Memory) -> bool {
+        self.relay.is_draining(peer, memory)
     }
 
     pub(crate) fn close(&self) {

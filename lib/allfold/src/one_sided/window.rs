@@ -228,6 +228,9 @@ impl<T> Drop for Window<'_, T> {
         if let Some(stream) =
             self.stream().filter(|_| self.communicator.state.bootstrap().check_process().is_ok())
         {
+            if std::thread::panicking() {
+                self.communicator.abort();
+            }
             let _ = (self.communicator.wait(), stream.synchronize());
         }
         let _ = deregister_window(self.communicator, self.id);

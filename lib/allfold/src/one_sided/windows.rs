@@ -40,6 +40,7 @@ pub unsafe fn register_window(
     communicator.barrier()?;
     let window = log::scoped(|| set_up(state, start.expose_provenance(), bytes, on_gpu))
         .map_err(|error| state.answer(error))?;
+    state.one_sided().has_had[window.memory as usize].store(true, Relaxed);
     let id = WindowId(WINDOWS.fetch_add(1, Relaxed));
     lock(&state.one_sided().windows).insert(id, Arc::new(window));
     Ok(id)
@@ -125,15 +126,25 @@ pub(super) fn find(state: &State, id: WindowId) -> Result<Arc<Registered>> {
     lock(&state.one_sided().windows).get(&id).cloned().ok_or_else(unknown)
 }
 
-/// Ends this rank's use of a window, without waiting for any other. The caller has waited for the
-/// signals of all puts into its own part.
+/// Ends this rank's use of a window. The caller has waited for the signals of all puts into its own
+/// part, or has queued those waits.
 pub fn deregister_window(communicator: &Communicator, id: WindowId) -> Result<()> {
     let state = &communicator.state;
     state.bootstrap().check_process()?;
     let tables = state.one_sided();
     let window = lock(&tables.windows).remove(&id).ok_or_else(unknown)?;
+    // A relayed put is copied into place by the kernel that waits for it.
+    if window.memory == Memory::Device
+        && tables.relay.rings().is_some()
+        && tables.has_gpu_waits.load(Relaxed)
+    {
+        // A failure is the communicator's to report.
+        let _ = communicator.wait();
+    }
     lock(&tables.relay.inbox).forget(window.number, tables.relay.rings());
     let mapped = lock(&window.on_gpu).take().zip(state.gpu());
+    // While suspended there is no put to wait for, and no kernel may run.
+    let mapped = mapped.filter(|_| !state.is_suspended());
     Ok(mapped.map_or(Ok(()), |(mapped, engine)| engine.retire_window(mapped))?)
 }
 
@@ -161,8 +172,7 @@ pub fn window_address(
     }
 }
 
-/// Whether it has windows, and all in host memory.
+/// Whether it has had windows, and all in host memory. Every rank gets the same answer.
 pub fn has_host_windows_only(communicator: &Communicator) -> bool {
-    let windows = lock(&communicator.state.one_sided().windows);
-    !windows.is_empty() && windows.values().all(|window| window.memory == Memory::Host)
+    communicator.state.one_sided().has_had.each_ref().map(|it| it.load(Relaxed)) == [true, false]
 }

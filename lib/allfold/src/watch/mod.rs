@@ -259,7 +259,7 @@ impl Age {
         }
         // The host's executor knows when a link has run dry. A kernel or a wait for signals cannot.
         let is_draining = match (call.is_one_sided(), call.memory()) {
-            (true, _) => state.one_sided().is_draining(peer),
+            (true, memory) => state.one_sided().is_draining(peer, memory),
             (false, Memory::Device) => bootstrap.is_draining(peer, TrafficClass::Device),
             (false, Memory::Host) => return,
         };

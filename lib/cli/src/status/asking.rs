@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs::TryLockError,
     thread,
     time::{Duration, Instant, SystemTime},
 };
@@ -39,7 +40,9 @@ struct Subject {
 pub(super) fn survey(boards: Vec<Board>) -> Vec<Survey> {
     let start = Instant::now();
     for board in &boards {
-        while board.file.try_lock().is_err() && start.elapsed() < LOCK {
+        while matches!(board.file.try_lock(), Err(TryLockError::WouldBlock))
+            && start.elapsed() < LOCK
+        {
             thread::sleep(POLL);
         }
     }

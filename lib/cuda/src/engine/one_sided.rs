@@ -22,6 +22,14 @@ pub struct MappedWindow {
 pub(super) struct Retired(Mutex<Vec<(Event, Vec<Mapping>)>>);
 
 impl Retired {
+    /// For a communicator that is idle, whose markers are about to be passed.
+    pub(super) fn settle(&self) {
+        let retired = std::mem::take(&mut *lock(&self.0));
+        while retired.iter().any(|(puts, _)| puts.is_done().is_ok_and(|is_done| !is_done)) {
+            std::thread::yield_now();
+        }
+    }
+
     /// It does not call the driver.
     pub(super) fn collect(self: &Arc<Self>, mapper: &Mapper) {
         if self.0.try_lock().is_ok_and(|retired| !retired.is_empty()) {
@@ -110,8 +118,8 @@ impl Engine {
     /// # Safety
     /// The stream is valid, and the peers and signals are in range.
     pub unsafe fn wait_for_signals(&self, awaited: &[[u32; 3]], stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
         self.with_launcher(|launcher| {
+            // SAFETY: the caller's promise.
             launcher.launch_signal_wait(awaited, unsafe { Target::of(self.gpu(), stream) }?)
         })
     }

@@ -74,6 +74,7 @@ impl Engine {
                 parts.overflow.release(peer)?;
             }
         }
+        parts.retired.settle();
         // The last copy serves until the memory is back.
         self.tally();
         parts.recorder.allow_copies(gpu, false)?;

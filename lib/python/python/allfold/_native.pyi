@@ -56,7 +56,7 @@ class Communicator:
 @final
 class Window:
     def __new__(
-        cls, communicator: Communicator, extent: tuple[int, int], on_gpu: bool, array: object
+        cls, communicator: Communicator, extent: tuple[int, int], stream: int | None, array: object
     ) -> Window: ...
     def put(
         self, source: tuple[int, int], place: tuple[int, int], signal: int, stream: int | None

@@ -22,14 +22,15 @@ class Window:
 
     def __init__(self, communicator: _native.Communicator, array: Any, others: set[Window]) -> None:
         check_not_collecting("making a window")
-        self._memory = memory = view(array, "the array")
+        memory = view(array, "the array")
         if memory.read_only:
             raise InvalidArgumentError("the array of a window is read-only: pass a copy")
         if memory.gpu is not None and communicator.gpu != memory.gpu:
             communicator.attach_gpu(memory.gpu)
         extent = memory.address, memory.length * memory.itemsize
-        self._native = _native.Window(communicator, extent, memory.gpu is not None, memory.owner)
+        self._native = _native.Window(communicator, extent, memory.stream, memory.owner)
         self._array, self._size, self._open = array, communicator.size, others
+        self._memory = memory._replace(owner=None)
         others.add(self)
 
     @property

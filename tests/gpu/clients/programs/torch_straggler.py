@@ -1,4 +1,4 @@
-"""`allfold status` on a PyTorch job that knows nothing of allfold: eager steps, then graph replays."""
+"""`allfold status` on a PyTorch job that knows nothing of allfold, eager and in graph replays."""
 
 import json
 import os
@@ -27,7 +27,11 @@ def straggler(step, late_rank, steps):
     command = [ALLFOLD, "status", str(os.getpid())]
     print(subprocess.check_output(command, text=True))
     communicators = json.loads(subprocess.check_output([*command, "--json"]))["communicators"]
-    return [(it["straggler"], round(it["late_seconds"], 1)) for it in communicators if it["late_seconds"]]
+    return [
+        (it["straggler"], round(it["late_seconds"], 1))
+        for it in communicators
+        if it["late_seconds"]
+    ]
 
 
 def train():

@@ -51,6 +51,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("subsets", ordering::subsets),
     ("puts", one_sided::puts),
     ("puts", one_sided::owned_window),
+    ("puts", one_sided::early_ends),
     ("suspension", elastic::suspension),
     ("growth", elastic::growth),
     ("recorder", recorder::late_replays),

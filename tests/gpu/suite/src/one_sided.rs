@@ -134,6 +134,36 @@ pub(crate) fn owned_window(rank: &mut Rank) -> Result<()> {
     Ok(world.barrier()?)
 }
 
+/// A window ends as soon as its wait is queued, while the put is late. Another ends while suspended.
+pub(crate) fn early_ends(rank: &mut Rank) -> Result<()> {
+    rank.arena.upload(&[[0; 16], [7; 16]].concat())?;
+    let (world, arena) = (&rank.world, &rank.arena);
+    let (own, size) = (world.rank(), world.size());
+    let [first, second] = [register(world, arena, 16)?, register(world, arena, 16)?];
+    let put = Put {
+        source: (arena.base + 16) as *const u8,
+        bytes: 16,
+        peer: (own + 1) % size,
+        window: Some(first),
+        offset: 0,
+        signal: 0,
+    };
+    thread::sleep(Duration::from_millis(200) * (own == 0).into());
+    call(world, arena, OneSidedCall::Put(put))?;
+    call(
+        world,
+        arena,
+        OneSidedCall::Wait(vec![Signals { peer: (own + size - 1) % size, signal: 0, count: 1 }]),
+    )?;
+    raw::deregister_window(world, first)?;
+    arena.expect(&[7; 32])?;
+    world.suspend()?;
+    raw::deregister_window(world, second)?;
+    thread::sleep(Duration::from_millis(50));
+    world.resume()?;
+    rank.check(&[crate::case::Case::sum(10)])
+}
+
 /// The last rank is killed while the others wait for its signal.
 pub(crate) fn dead_signaller(rank: &mut Rank) -> Result<()> {
     let (world, victim) = (&rank.world, rank.world.size() - 1);

@@ -138,9 +138,8 @@ fn table(to: &mut impl Write, hosts: &[Host], links: &Links) -> io::Result<()> {
     }
     let names: Vec<_> = hosts.iter().map(|host| printable(&host.to_string())).collect();
     let width = names.iter().map(|name| name.chars().count()).max().unwrap_or(0).max(22);
-    let cells: [(_, fn(&Link) -> f64); 2] =
-        [("GB/s, to rank", |it| it.gb_s), ("latency in us, to rank", |it| it.latency_us)];
-    for (heading, cell) in cells {
+    let cells: [fn(&Link) -> f64; 2] = [|it| it.gb_s, |it| it.latency_us];
+    for (heading, cell) in ["GB/s, to rank", "latency in us, to rank"].into_iter().zip(cells) {
         let ranks = hosts.iter().map(|host| format!(" {:>8}", host.rank));
         writeln!(to, "\n{heading:width$}{}", ranks.collect::<String>())?;
         for (from, name) in names.iter().enumerate() {

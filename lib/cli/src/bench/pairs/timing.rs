@@ -10,28 +10,30 @@ pub(super) const BYTES: usize = 4 << 20;
 const SMALL: usize = 8;
 const MIN_SAMPLES: usize = 3;
 
-/// The median seconds from this rank to `peer` and back: for a small message, and for one of [`BYTES`].
+/// The seconds from this rank to `peer` and back: the least for a small message, which a busy host does
+/// not change, and the median for one of [`BYTES`], which lost packets do.
 pub(super) fn time(
     world: &Communicator,
     peer: usize,
     goes_first: bool,
     seconds: f64,
 ) -> Result<[f64; 2]> {
-    let (mut buffer, mut medians) = (vec![0; BYTES], [0.0; 2]);
-    for (median, bytes) in medians.iter_mut().zip([SMALL, BYTES]) {
+    let (mut buffer, mut times) = (vec![0; BYTES], [0.0; 2]);
+    for (time, bytes) in times.iter_mut().zip([SMALL, BYTES]) {
         for is_sender in [goes_first, !goes_first] {
             if is_sender {
-                *median = send(world, peer, &mut buffer[..bytes], seconds / 4.0)?;
+                let samples = send(world, peer, &mut buffer[..bytes], seconds / 4.0)?;
+                *time = samples[if bytes == SMALL { 0 } else { samples.len() / 2 }];
             } else {
                 acknowledge(world, peer, &mut buffer[..bytes])?;
             }
         }
     }
-    Ok(medians)
+    Ok(times)
 }
 
-/// A message's first byte says whether another follows.
-fn send(world: &Communicator, peer: usize, message: &mut [u8], seconds: f64) -> Result<f64> {
+/// Gives the times in ascending order. A message's first byte says whether another follows.
+fn send(world: &Communicator, peer: usize, message: &mut [u8], seconds: f64) -> Result<Vec<f64>> {
     let (begun, mut samples) = (Instant::now(), Vec::new());
     loop {
         message[0] =
@@ -42,7 +44,7 @@ fn send(world: &Communicator, peer: usize, message: &mut [u8], seconds: f64) -> 
         samples.push(start.elapsed().as_secs_f64());
         if message[0] == 0 {
             samples.sort_by(f64::total_cmp);
-            return Ok(samples[samples.len() / 2]);
+            return Ok(samples);
         }
     }
 }
