@@ -259,9 +259,10 @@ template <class Fold, class Blocks> INLINE void run_plan(const Collective& args,
   count_finished(context, SEQUENCE_COLLECTIVE);
 }
 
-// Each fold has a kernel, since the general one would take registers from the other. Their messages are the
+// Each fold has a kernel, since they would take registers from each other. Their messages are the
 // same, so every rank chooses for itself.
 extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_collective(const Collective args) { run_plan<SumFold>(args, NoBlocks()); }
+extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_flat_collective(const FlatCollective args) { run_plan<FlatFold>(args.collective, NoBlocks()); }
 extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_general_collective(const GeneralCollective args) {
   __shared__ Block kept[BLOCK_TEAMS * TEAM_THREADS];
   const ListedBlocks blocks = {args, kept[thread_index()]};

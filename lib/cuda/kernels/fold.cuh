@@ -78,16 +78,3 @@ INLINE bool is_unrolled(u32 divisor, u32 type, u32 operation) {
   const bool scales_exactly = (divisor & (divisor - 1)) == 0;
   return (type == FLOAT32 || type == BFLOAT16 || type == FLOAT16) && (operation == SUM || operation == AVG) && scales_exactly;
 }
-
-template <u32 WORDS> INLINE void fold_words(u64 (&words)[WORDS], Shape shape, u32 type, u32 operation) {
-  if (!is_unrolled(shape.divisor, type, operation)) {
-    u64 spilled[WORDS];
-#pragma unroll
-    for (u32 j = 0; j < WORDS; j++) spilled[j] = words[j];
-    fold_looped(spilled, WORDS, shape, operation, type);
-#pragma unroll
-    for (u32 j = 0; j < WORDS; j += 2) words[j] = spilled[j];
-  } else {
-    sum_unrolled(words, shape, type);
-  }
-}

@@ -156,16 +156,6 @@ struct GeneralFold {
       if (to->address) store(v[0], *to, place);
   }
 
-  // The multiplier, as a word full of partial results.
-  static INLINE u64 factor_of(const Reduction& reduction) {
-    const u32 type = reduction.data_type, bytes = u32(reduction.element_bytes);
-    u64 word = (reduction.scalar_at ? load_bytes(reduction.scalar_at, bytes) : reduction.scalar) & ~0ull >> (64 - 8 * bytes);
-    if (widening_of(type)) word = widen_four(type, word).x;
-#pragma unroll 1
-    for (u32 bits = 8 * bytes << widening_of(type); bits < 64; bits *= 2) word |= word << bits;
-    return word;
-  }
-
   static INLINE void run(Warp& warp, const Entry* task, bool, const Reduction& reduction, u32 divisor) {
     const GeneralFold fold = {task, reduction.data_type, reduction.operation, divisor};
     const u32 bytes = task->bytes >> (task->partial ? fold.widening() : 0);

@@ -10,11 +10,13 @@
 #include "formats.cuh"
 #include "operators.cuh"
 #include "fold.cuh"
+#include "column_fold.cuh"
 #include "spin_wait.cuh"
 #include "recorder.cuh"
 #include "queue.cuh"
 #include "tasks.cuh"
 #include "sum_fold.cuh"
+#include "flat_fold.cuh"
 #include "general_fold.cuh"
 
 #include "blocks.cuh"

@@ -206,6 +206,10 @@ struct Block {
   u64 size;
 };
 static_assert(sizeof(Block) == 16, "Block");
+struct FlatCollective {
+  Collective collective;
+};
+static_assert(sizeof(FlatCollective) == 416, "FlatCollective");
 struct GeneralCollective {
   Collective collective;
   u64 table;

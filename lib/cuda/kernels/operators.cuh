@@ -138,32 +138,56 @@ struct Multiplication {
   template <class Operator> INLINE void operator()(Operator op) const { values = op(values, factors); }
 };
 
-// `factor` is a word full of the multiplier.
+// The multiplier, as a word full of partial results.
+INLINE u64 factor_of(const Reduction& reduction) {
+  const u32 type = reduction.data_type, bytes = u32(reduction.element_bytes);
+  u64 word = (reduction.scalar_at ? load_bytes(reduction.scalar_at, bytes) : reduction.scalar) & ~0ull >> (64 - 8 * bytes);
+  if (widening_of(type)) word = widen_four(type, word).x;
+#pragma unroll 1
+  for (u32 bits = 8 * bytes << widening_of(type); bits < 64; bits *= 2) word |= word << bits;
+  return word;
+}
+
+// `factor` is such a word.
 OUTLINE Vector multiplied(Vector values, u64 factor, u32 type) {
   with_product(type, Multiplication{values, vector_of(factor, factor)});
   return values;
 }
 
 // Divides an integer whose sign is the top one of `bits`, truncating toward zero.
-template <class Word> INLINE Word quotient(Word value, u32 bits, bool is_signed, u32 divisor) {
+template <class Word, class Divide> INLINE Word quotient(Word value, u32 bits, bool is_signed, Divide divide) {
   const Word mask = ~Word(0) >> (8 * sizeof(Word) - bits);
   const bool negative = is_signed && (value >> (bits - 1) & 1);
-  const Word magnitude = ((negative ? -value : value) & mask) / divisor;
+  const Word magnitude = divide((negative ? -value : value) & mask);
   return (negative ? -magnitude : magnitude) & mask;
+}
+
+struct Division {
+  u32 divisor;
+  template <class Word> INLINE Word operator()(Word value) const { return value / divisor; }
+};
+
+// Exact for values and divisors of up to 16 bits, if `inverse` is (2^32 - 1) / divisor.
+struct ShortDivision {
+  u32 inverse;
+  INLINE u32 operator()(u32 value) const { return u32((u64(value) * inverse + value) >> 32); }
+};
+
+template <u32 BITS, class Divide> INLINE u64 quotients(u64 word, bool is_signed, Divide divide) {
+  u64 results = 0;
+#pragma unroll
+  for (u32 shift = 0; shift < 64; shift += BITS) results |= u64(quotient(u32(word >> shift), BITS, is_signed, divide)) << shift;
+  return results;
 }
 
 // A word of partial results, each divided by the number of ranks.
 OUTLINE u64 averaged(u64 sums, u32 ranks, u32 type) {
   if (type == FLOAT64) return bits_of(divide(from_bits(sums), double(ranks)));
-  const u32 bits = is_float(type) ? 32 : 8 * size_of(type);
-  if (bits == 64) return quotient(sums, bits, is_signed(type), ranks);
-  u64 averages = 0;
-#pragma unroll 1
-  for (u32 shift = 0; shift < 64; shift += bits) {
-    const u32 sum = u32(sums >> shift);
-    averages |= u64(is_float(type) ? bits_of(divide(from_bits(sum), float(ranks))) : quotient(sum, bits, is_signed(type), ranks)) << shift;
-  }
-  return averages;
+  if (is_float(type)) return join(bits_of(divide(from_bits(u32(sums)), float(ranks))), bits_of(divide(from_bits(u32(sums >> 32)), float(ranks))));
+  if (size_of(type) == 8) return quotient(sums, 64, is_signed(type), Division{ranks});
+  if (size_of(type) == 4) return quotients<32>(sums, is_signed(type), Division{ranks});
+  const ShortDivision divide = {~0u / ranks};
+  return size_of(type) == 2 ? quotients<16>(sums, is_signed(type), divide) : quotients<8>(sums, is_signed(type), divide);
 }
 
 INLINE Vector averaged(Vector sums, u32 ranks, u32 type) { return vector_of(averaged(join(sums.x, sums.y), ranks, type), averaged(join(sums.z, sums.w), ranks, type)); }

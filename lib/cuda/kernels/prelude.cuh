@@ -199,6 +199,21 @@ OUTLINE Vector load_misaligned(u64 address, u32 bytes) {
 }
 
 OUTLINE void store_misaligned(u64 address, u32 bytes, Vector v) {
+  if (bytes >= 16) {
+    // As few aligned pieces as there can be: one for each bit of the bytes before the next boundary, and of those after it.
+    u64 low = join(v.x, v.y), high = join(v.z, v.w);
+    const u32 head = -u32(address) % 8, tail = 8 - head;
+    if (head & 1) *(u8*)address = u8(low);
+    if (head & 2) *(u16*)(address + (head & 1)) = u16(low >> 8 * (head & 1));
+    if (head & 4) *(u32*)(address + (head & 3)) = u32(low >> 8 * (head & 3));
+    if (head) low = low >> 8 * head | high << 8 * tail, high >>= 8 * head;
+    *(u64*)(address += head) = low;
+    if (tail & 8) *(u64*)(address + 8) = high;
+    if (tail & 4) *(u32*)(address + 8) = u32(high);
+    if (tail & 2) *(u16*)(address + 8 + (tail & 4)) = u16(high >> 8 * (tail & 4));
+    if (tail & 1) *(u8*)(address + 8 + (tail & 6)) = u8(high >> 8 * (tail & 6));
+    return;
+  }
   store_bytes(address, least(bytes, 8u), join(v.x, v.y));
   if (bytes > 8) store_bytes(address + 8, least(bytes - 8, 8u), join(v.z, v.w));
 }

@@ -6,7 +6,7 @@
 static const u32 TEAM_WARPS = TEAM_THREADS / WARP;
 // What a thread has in flight, which fills half of its registers.
 static const u32 TILE_VECTORS = 16;
-static const u32 SPLICED_ROWS = 4;
+static const u32 SPLICED_ROWS = 6;
 
 // A task's entries are adjacent, sources first, and its first entry describes it.
 struct Entry {
@@ -118,17 +118,22 @@ struct AlignedCopy {
   }
 };
 
-// Copies to one destination, from where that is aligned: stores are what misalignment slows most.
+// Copies to one destination, from where that is aligned: stores are what misalignment slows most. It holds
+// no Entry, since outside the interpreter a look at one would wait for the loads before it.
 struct SplicedCopy {
-  const Entry *task, *to;
-  u32 head;
+  u64 from, to;
+  bool reads_streaming, writes_streaming;
 
   INLINE void operator()(u32 at, i32 rows) const {
-    const u64 from = task->address + head + at;
-    Vector v[SPLICED_ROWS] = {};
-    load_rows(v, from & ~15ull, task->streaming, rows);
-    if (from % 16) realign(v, from, task->streaming, rows);
-    store_rows(v, to, to + 1, head + at, rows);
+    Vector v[SPLICED_ROWS] = {}, next[SPLICED_ROWS] = {};
+    load_rows(v, (from & ~15ull) + at, reads_streaming, rows);
+    load_rows(next, (from & ~15ull) + at + 16, reads_streaming, from % 16 ? rows : 0);
+#pragma unroll
+    for (i32 j = 0; j < i32(SPLICED_ROWS); j++) {
+      const Vector spliced = splice(v[j], next[j], from % 16);
+      if (j < rows && writes_streaming) store128_streaming(to + at + j * ROW_BYTES, spliced);
+      else if (j < rows) store128_plain(to + at + j * ROW_BYTES, spliced);
+    }
   }
 };
 
@@ -150,7 +155,7 @@ OUTLINE u32 copy_misaligned(Warp warp, const Entry* task) {
     if (!to->address) continue;
     const u32 head = least(-u32(to->address) % 16, task->bytes), rest = task->bytes - head;
     const u32 body = rest < 32 ? 0 : (rest - 16) & ~15u;
-    warp.share<SPLICED_ROWS>(body, SplicedCopy{task, to, head});
+    warp.share<SPLICED_ROWS>(body, SplicedCopy{task->address + head, to->address + head, task->streaming != 0, to->streaming != 0});
     copy_ends(warp, task, to, to + 1, head, body);
   }
   return warp.turn;

@@ -67,7 +67,8 @@ impl Geometry {
             Mode::TimeSliced => (multiprocessors.min(256 / ranks), 52 * MIB, 6 * MIB, 256 * KIB),
             Mode::Networked => ((multiprocessors / 2).min(8), 12 * MIB, 4 * MIB, 256 * KIB),
         };
-        let blocks = (1 << blocks.max(1).ilog2()).min(max_blocks).max(1);
+        let blocks = if mode == Mode::Concurrent { blocks } else { 1 << blocks.max(1).ilog2() };
+        let blocks = blocks.min(max_blocks).max(1);
         let teams = if mode == Mode::Networked { blocks } else { blocks * BLOCK_TEAMS };
         let channels = teams.min((budget / peers / (4 * 4 * KIB)).max(8));
         let point_to_point_channels =
@@ -135,8 +136,8 @@ impl Geometry {
             queued: Profile::HOST.queued,
             local_per_byte: per_byte,
             multicasts: false,
-            widest_fold: WAYS,
-            widest_widening_fold: 2 * WAYS,
+            widest_fold: 2 * WAYS,
+
             kernels: (self.one_shot_blocks > 0).then(|| self.kernels(maps_peers)),
         }
     }

@@ -21,7 +21,7 @@ static BASELINE: &[u8] = include_bytes!("../kernels/baseline.ptx");
 static MACHINE_CODE: &[(i32, &[u8])] = include!(concat!(env!("OUT_DIR"), "/machine_code.rs"));
 static LOADED: PerProcess<Mutex<Vec<Weak<Kernels>>>> = PerProcess::new();
 
-const NAMES: [&CStr; 11] = [
+const NAMES: [&CStr; 12] = [
     c"allfold_collective",
     c"allfold_one_shot",
     c"allfold_two_shot",
@@ -33,6 +33,7 @@ const NAMES: [&CStr; 11] = [
     c"allfold_put",
     c"allfold_signal_wait",
     c"allfold_clock",
+    c"allfold_flat_collective",
 ];
 
 /// The one argument of a kernel.
@@ -82,6 +83,10 @@ impl Arguments for layout::SignalWait {
 impl Arguments for layout::Clock {
     const KERNEL: usize = 10;
     const STARTS_EARLY: bool = false;
+}
+
+impl Arguments for layout::FlatCollective {
+    const KERNEL: usize = 11;
 }
 
 pub(crate) struct Kernels {

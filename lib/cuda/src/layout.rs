@@ -378,7 +378,13 @@ shared! {
         size: u64,
     }
 
-    /// The same for a plan that needs more than sums of a few floats, or whose call is uneven.
+    /// The same for a plan that needs more than sums of a few floats, but whose folds have sources that
+    /// are alike.
+    struct FlatCollective {
+        collective: Collective,
+    }
+
+    /// The same for any other plan, or a call that is uneven.
     struct GeneralCollective {
         collective: Collective,
         /// If not 0, where the blocks are in place of those below.

@@ -34,8 +34,6 @@ pub struct Profile {
     pub multicasts: bool,
     /// The largest radix worth considering: the most sources that the executor folds at full speed.
     pub widest_fold: u32,
-    /// The same for types with wider partial results, where a further level costs more.
-    pub widest_widening_fold: u32,
     /// The kernels that plans may be lowered to, among ranks of one domain.
     pub kernels: Option<Kernels>,
 }
@@ -54,7 +52,7 @@ impl Profile {
         local_per_byte: 0.02,
         multicasts: true,
         widest_fold: 64,
-        widest_widening_fold: 64,
+
         kernels: None,
     };
 }

@@ -88,9 +88,10 @@ impl Planner {
             let cost = |algorithm| {
                 (algorithm, Cost::of(algorithm, request, 1 << (variant / 2), topology, profile))
             };
-            let widest =
-                if variant < 2 { profile.widest_fold } else { profile.widest_widening_fold };
-            Algorithm::candidates(request.kind, topology, widest).into_iter().map(cost).collect()
+            Algorithm::candidates(request.kind, topology, profile.widest_fold)
+                .into_iter()
+                .map(cost)
+                .collect()
         });
         let time = |cost: &Cost| cost.nanoseconds(1 << class);
         let &(algorithm, _) = costs

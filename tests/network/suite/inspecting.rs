@@ -148,17 +148,21 @@ fn pairs(range: &str) -> Value {
              [ {index} != 3 ] || tc filter add dev eth0 parent 1: u32 match ip dst {range} flowid 1:2"
         ));
     }
-    let start = |(rank, host): (usize, &Host)| {
-        let mut command = host.command(allfold());
+    // With two ranks to a core, a rank yields where it would spin and hold up another host's.
+    // SAFETY: it has no preconditions.
+    let core = unsafe { libc::sched_getcpu() }.to_string();
+    let start = |rank: usize| {
+        let mut command = hosts[rank / 2].command("taskset");
+        command.args(["--cpu-list", &core]).arg(allfold());
         command.args(["bench", "--pairs", "--json"]).env("RANK", rank.to_string());
         command.envs([
-            ("WORLD_SIZE", "4"),
+            ("WORLD_SIZE", "8"),
             ("ALLFOLD_ROOT", "10.1.0.1:7000"),
             ("ALLFOLD_TIMEOUT", "60"),
         ]);
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     };
-    let ranks: Vec<_> = hosts.iter().enumerate().map(start).collect();
+    let ranks: Vec<_> = (0..8).map(start).collect();
     let outputs: Vec<_> = ranks.into_iter().map(|rank| rank.wait_with_output().unwrap()).collect();
     assert!(outputs.iter().all(|it| it.status.success()), "{outputs:?}");
     assert_contains(&String::from_utf8_lossy(&outputs[0].stderr), &["####] 6/6 pairs"]);
@@ -175,7 +179,7 @@ fn a_slow_link_and_a_slow_host_are_named() {
     );
     assert_contains(
         link["findings"][0].as_str().unwrap(),
-        &["Slow link: from node-3 (rank 3) to node-1 (rank 1)"],
+        &["Slow link: from node-3 (rank 6) to node-1 (rank 2)"],
     );
     let host = pairs("10.1.0.0/24");
     assert_eq!((&host["slow_hosts"], &host["slow_links"]), (&json!([3]), &json!([])), "{host}");

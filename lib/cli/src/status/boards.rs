@@ -2,10 +2,14 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::OsStr,
     fs::{self, File},
     io::{Read, Seek, SeekFrom},
     iter,
-    os::unix::fs::{FileExt, MetadataExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    },
     path::Path,
 };
 
@@ -65,7 +69,9 @@ pub(super) fn find(root: Option<u32>) -> Result<Vec<Board>> {
         let line = iter::successors(Some(pid), |it| Some(processes.get(it)?.1));
         root.is_none_or(|root| line.take(processes.len()).any(|it| it == root))
     };
-    let wanted = processes.iter().filter(|(pid, _)| is_wanted(**pid) && check_owner(**pid).is_ok());
+    let wanted = processes.iter().filter(|(pid, _)| {
+        **pid != std::process::id() && is_wanted(**pid) && check_owner(**pid).is_ok()
+    });
     let mut boards = Vec::new();
     for (&pid, &(state, _)) in wanted {
         let files = open(pid).with_context(|| format!("cannot reach process {pid}"))?;
@@ -78,18 +84,32 @@ pub(super) fn find(root: Option<u32>) -> Result<Vec<Board>> {
     Ok(boards)
 }
 
+/// Whether an `allfold status` holds this descriptor. They mark theirs with `O_NONBLOCK`.
+fn is_a_commands(pid: u32, descriptor: &OsStr) -> bool {
+    let info = fs::read_to_string(Path::new(&format!("/proc/{pid}/fdinfo")).join(descriptor))
+        .unwrap_or_default();
+    let flags = info
+        .lines()
+        .find_map(|line| i32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok());
+    flags.is_some_and(|flags| flags & libc::O_NONBLOCK != 0)
+}
+
 /// A process has one for each copy of the library that it has loaded.
 fn open(pid: u32) -> std::io::Result<Vec<File>> {
     let name = format!("/memfd:{NAME} (deleted)");
     let is_board = |path: &Path| fs::read_link(path).is_ok_and(|it| it.as_os_str() == &*name);
     let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    let paths = entries.map(|entry| entry.path()).filter(|path| is_board(path));
     let mut files = Vec::new();
-    for path in paths {
-        match File::options().read(true).write(true).open(path) {
+    for entry in entries.filter(|it| is_board(&it.path()) && !is_a_commands(pid, &it.file_name())) {
+        match File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(entry.path())
+        {
             // The process may have given the number to another file since.
             Ok(file) => {
-                let ours = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&file));
+                let ours = format!("/proc/self/fd/{}", file.as_raw_fd());
                 files.extend(is_board(Path::new(&ours)).then_some(file));
             }
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Err(error),

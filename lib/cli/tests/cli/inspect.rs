@@ -7,7 +7,9 @@ use std::{
 };
 
 use allfold::{Communicator, ReduceOp};
-use allfold_test_kit::{Placement, Process, Program, SECOND, assert_contains, eventually};
+use allfold_test_kit::{
+    Placement, Process, Program, SECOND, assert_contains, assert_within, eventually, time_less_load,
+};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -83,6 +85,10 @@ fn a_status_has_three_forms_in_which_names_stay_text() {
     let mut watch =
         Process::start(Command::new(ALLFOLD).args(["status", &pid, "--watch", "--json"]));
     (0..2).for_each(|_| assert_contains(&watch.line(), &["\"straggler\""]));
+    // Both commands are among these processes, and hold the ranks' boards open.
+    assert_within(3 * SECOND / 2, || {
+        time_less_load(|| drop(succeed(&["status", &std::process::id().to_string()])))
+    });
     job.kill(1, [0, 2]);
     assert!(watch.wait().success());
 }

@@ -3,15 +3,15 @@
 use std::mem::offset_of;
 
 use allfold_fold::{DataType, Operator};
-use allfold_plan::{Call, Fingerprint, Memory};
+use allfold_plan::{Call, Fingerprint, Kind, Memory};
 use bytemuck::Zeroable;
 
 use super::cut::Cut;
 use super::{Demand, Launcher, reduction_of};
 use crate::Result;
 use crate::layout::{
-    Collective, GeneralCollective, SEQUENCE_COLLECTIVE, TEAM_THREADS, TurnBarrier, UNEVEN,
-    ZERO_COPY, ZERO_COPY_OUTPUT,
+    Collective, FlatCollective, GeneralCollective, SEQUENCE_COLLECTIVE, TEAM_THREADS, TurnBarrier,
+    UNEVEN, WAYS, ZERO_COPY, ZERO_COPY_OUTPUT,
 };
 use crate::status::words_of;
 use crate::stream::Target;
@@ -103,11 +103,24 @@ impl Launcher {
             folded_ranks,
             unused: 0,
         };
-        let sums = !call.kind.reduces() || program.suits_sums && is_plain_sum(call, folded_ranks);
+        // The flat fold can follow a misaligned output of two ranks.
+        let is_skewed =
+            ranks == 2 && call.kind != Kind::AllReduce && !buffers[1].is_multiple_of(16);
+        let sources = program.alike_sources.filter(|_| !uneven);
+        let sums = sources.is_some_and(|it| {
+            it == 0 || it <= WAYS && is_plain_sum(call, folded_ranks) && !is_skewed
+        });
+        let is_flat = sources.is_some_and(|it| it <= 2 * WAYS);
         let mut launch = |collective: Collective| {
-            if sums && !uneven {
+            if sums {
                 // SAFETY: the caller's promise.
                 return unsafe { rig.kernels.launch(&collective, blocks, threads, target) };
+            }
+            if is_flat {
+                // SAFETY: the caller's promise.
+                return unsafe {
+                    rig.kernels.launch(&FlatCollective { collective }, blocks, threads, target)
+                };
             }
             let mut general = GeneralCollective { collective, ..Zeroable::zeroed() };
             // SAFETY: the caller's promise, and a table outlives its kernel.

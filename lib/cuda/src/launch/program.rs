@@ -10,7 +10,7 @@ use bytemuck::Zeroable;
 
 use crate::layout::{
     ACTION_COPY, ACTION_FOLD, FOLD_DEPTH, Operand, PLACE_INPUT, PLACE_MULTICAST_BUFFER,
-    PLACE_OUTPUT, PLACE_PEER, PLACE_SCRATCH, TEAM_THREADS, WAYS,
+    PLACE_OUTPUT, PLACE_PEER, PLACE_SCRATCH, TEAM_THREADS,
 };
 use crate::memory::Pinned;
 use crate::stream::Target;
@@ -22,8 +22,8 @@ pub(super) struct Program {
     pub address: u64,
     pub operands: u32,
     pub first_batch: u32,
-    /// Whether every fold is of a few sources that are alike, and multiplies none.
-    pub suits_sums: bool,
+    /// The most sources of any fold, if those of each have one level and one width.
+    pub alike_sources: Option<u32>,
     on_device: bool,
 }
 
@@ -103,12 +103,15 @@ impl Programs {
                 let address = self.device + self.used as u64;
                 self.used += bytes.len();
                 let (operands, first_batch) = (operands.len() as u32, operands[0].batch.into());
-                let suits_sums = plan.steps.iter().all(|step| suits_sums(step, variant));
+                let mut folds = plan.steps.iter().filter(|step| step.action != Action::Copy);
+                let alike_sources = folds.try_fold(0, |most, step| {
+                    is_alike(step, variant).then(|| most.max(step.sources.len() as u32))
+                });
                 unknown.insert(Program {
                     address,
                     operands,
                     first_batch,
-                    suits_sums,
+                    alike_sources,
                     on_device: false,
                 })
             }
@@ -227,10 +230,8 @@ fn encode(place: Place) -> (u8, u32) {
     (place as u8, index)
 }
 
-/// Whether the kernel for sums can take a step, if the call's type and operator suit it.
-fn suits_sums(step: &Step, Variant { widens, premultiplied, .. }: Variant) -> bool {
-    let alike = step.sources.len() <= WAYS as usize
-        && step.sources.iter().all(|source| source.level == step.sources[0].level);
-    let one_width = !widens || step.operands().all(|(_, form, _)| form == Form::Input);
-    step.action == Action::Copy || alike && one_width && !premultiplied
+fn is_alike(fold: &Step, Variant { widens, premultiplied, .. }: Variant) -> bool {
+    let one_level = fold.sources.iter().all(|source| source.level == fold.sources[0].level);
+    let is_narrow = || !premultiplied && fold.operands().all(|(_, form, _)| form == Form::Input);
+    one_level && (!widens || is_narrow())
 }

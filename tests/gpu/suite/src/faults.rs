@@ -188,7 +188,8 @@ pub(crate) fn revoked_zero_copy(rank: &mut Rank) -> Result<()> {
 
 /// Among more than two ranks, rank 0 has sent its input but never folds its share.
 pub(crate) fn unfolded_share(rank: &mut Rank) -> Result<()> {
-    desert(rank, MIDDLING)
+    // Long enough to be cut into shares, however many blocks there are.
+    desert(rank, Case::sum(2 * MIDDLING.count))
 }
 
 /// Rank 0 starts a call on registered buffers and aborts before the others call. They must fail,
