@@ -54,19 +54,16 @@ struct FlatTiles {
     }
   };
 
-struct Multiplying {
-    Words& words;
-    u32 inputs;  // A bit for each word that has yet to be multiplied.
-    u64 factor;
-
-    template <class Operator> INLINE void operator()(Operator op) const {
+  // `inputs` has a bit for each vector that has yet to be multiplied. Inlined, other products would cost all calls registers.
+  INLINE void multiply_inputs(u32 inputs, Words& low, Words& high) const {
 #pragma unroll
-      for (u32 j = 0; j < COLUMN_WORDS; j++) {
-        const Vector product = op(vector_of(words[j], 0), vector_of(factor, 0));
-        if (inputs >> j & 1) words[j] = join(product.x, product.y);
-      }
+    for (u32 j = 0; j < COLUMN_WORDS; j++) {
+      if (!(inputs >> j & 1)) continue;
+      const Vector v = vector_of(low[j], high[j]);
+      const Vector product = type == FLOAT32 ? on_words(FloatProduct())(v, vector_of(factor, factor)) : multiplied(v, factor, type);
+      low[j] = join(product.x, product.y), high[j] = join(product.z, product.w);
     }
-  };
+  }
 
 #define SPECIALISED(method, ...)                                                                   \
   (ways == 2 ? Tile<2>::method(*this, __VA_ARGS__) : ways == 4 ? Tile<4>::method(*this, __VA_ARGS__) \
@@ -75,17 +72,19 @@ struct Multiplying {
   // The bytes from `start` to `end` are whole vectors. Up to 15 bytes past them are read.
   INLINE void run(Warp& warp, u32 start, u32 end) const {
     const u32 ways = shape.ways, tile = least(TILE_VECTORS / ways, u32(MOST_ROWS)) * ROW_BYTES;
-    u32 inputs = 0;
-#pragma unroll 1
-    for (u32 s = 0; operation == PREMULSUM && s < shape.sources; s++) inputs |= task[s].partial ? 0 : first_of_each(ways) << s;
 #pragma unroll 1
     for (u32 at = start + warp.turn * tile + warp.lane * 16; at < end; at += TEAM_WARPS * tile) {
       const i32 rows = (end - at + ROW_BYTES - 1) / ROW_BYTES;
       Words words = {}, others = {};
       SPECIALISED(load, at, rows, others, words);
-      #pragma unroll 1
+      if (operation == PREMULSUM) {
+        u32 inputs = 0;
+#pragma unroll 1
+        for (u32 s = 0; s < shape.sources; s++) inputs |= task[s].partial ? 0 : first_of_each(ways) << s;
+        multiply_inputs(inputs & ((1 << tile / ROW_BYTES * ways) - 1), others, words);
+      }
+#pragma unroll 1
       for (u32 half = 0;; half++) {
-        if (inputs) with_product(type, Multiplying{words, inputs, factor});
         if (shape.sources > 1 || task->finishes) fold_columns(words, shape, type, operation);
         if (half) break;
 #pragma unroll
