@@ -36,6 +36,9 @@ const TRACING_TICK: Duration = Duration::from_millis(10);
 /// For a while after a death on this machine, which kernels cannot notice by themselves.
 const HURRIED_TICK: Duration = Duration::from_millis(1);
 const HURRY: Duration = Duration::from_secs(2);
+/// How often after such a death a kernel is asked whether it still waits. That hides its wait until it
+/// answers, so a kernel that is slow to must be left alone at last, or its wait would never age.
+const PROBES: u32 = 3;
 /// How long a wait lasts before each comparison. The peer may reach its call at any time.
 const COMPARE_EVERY: Duration = Duration::from_millis(400);
 /// How long a kernel may take to see the last data of a rank that has left, once that is here.
@@ -79,6 +82,7 @@ impl Watcher {
             warned: None,
             surveys: Surveys::new(state),
             deaths: (0, None),
+            probes_left: PROBES,
         };
         let thread = spawn_background("allfold-watch", move || watch.run(&inbox))?;
         state.bootstrap().on_notice(Topic::Watch, receive);
@@ -115,6 +119,7 @@ struct Watch {
     surveys: Surveys,
     /// How many ranks of this machine have died, and when the last was seen to.
     deaths: (usize, Option<Instant>),
+    probes_left: u32,
 }
 
 impl Watch {
@@ -167,7 +172,7 @@ impl Watch {
         let ranks = self.state.gpu().map_or(0, |_| self.state.size());
         let deaths = (0..ranks).filter(|&rank| has_died_here(&self.state, rank)).count();
         if deaths > self.deaths.0 {
-            self.deaths = (deaths, Some(Instant::now()));
+            (self.deaths, self.probes_left) = ((deaths, Some(Instant::now())), PROBES);
         }
     }
 
@@ -207,7 +212,7 @@ impl Watch {
             let age =
                 self.waits.entry(wait).or_insert(Age { since, compared: since, peer_left: None });
             age.since = moved.unwrap_or(age.since).max(self.awake_since);
-            age.check(&self.state, wait, now);
+            age.check(&self.state, wait, now, &mut self.probes_left);
         }
         if let Some((wait, since)) = self.oldest() {
             self.check_stall(wait, since, now - since);
@@ -248,7 +253,7 @@ fn has_died_here(state: &State, rank: u32) -> bool {
 }
 
 impl Age {
-    fn check(&mut self, state: &State, wait: Wait, now: Instant) {
+    fn check(&mut self, state: &State, wait: Wait, now: Instant, probes_left: &mut u32) {
         let (Wait { call, peer, .. }, bootstrap) = (wait, state.bootstrap());
         if !bootstrap.has_left(peer) {
             if now - self.compared >= COMPARE_EVERY && call.is_collective() {
@@ -265,10 +270,11 @@ impl Age {
         };
         self.peer_left.take_if(|_| is_draining);
         let left = *self.peer_left.get_or_insert(now);
-        let is_in_vain = || {
-            !bootstrap.has_failed()
-                && has_died_here(state, peer)
-                && state.gpu().is_some_and(|it| it.persists(wait))
+        let mut is_in_vain = || {
+            let may_probe =
+                *probes_left > 0 && !bootstrap.has_failed() && has_died_here(state, peer);
+            *probes_left -= u32::from(may_probe);
+            may_probe && state.gpu().is_some_and(|it| it.persists(wait))
         };
         if now - left.max(self.since) >= LAST_DATA || is_in_vain() {
             state.history().blame_departure(peer, state.rank(), call);
