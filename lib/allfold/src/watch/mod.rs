@@ -144,6 +144,10 @@ impl Watch {
             if now >= next_look {
                 if !has_failed {
                     self.look(now, now - next_look);
+                    // Calls that a failure has just ended are missing from that look, and the trace needs their waits.
+                    if self.state.bootstrap().has_failed() {
+                        continue;
+                    }
                 }
                 let waits = self
                     .waits
