@@ -49,10 +49,12 @@ impl Batch {
     /// This batch and the buffers outlive the request, and those have the lengths that their
     /// calls need.
     unsafe fn start(&self) -> allfold::Result<raw::Request> {
-        let calls: Vec<_> =
-            self.0.iter().map(|(on, call, memory, _)| (&**on, *call, *memory)).collect();
         // SAFETY: the caller's promise.
-        unsafe { raw::start(&calls) }
+        unsafe { raw::start(&self.calls()) }
+    }
+
+    fn calls(&self) -> Vec<(&allfold::Communicator, Call, Memory)> {
+        self.0.iter().map(|(on, call, memory, _)| (&**on, *call, *memory)).collect()
     }
 }
 
@@ -66,6 +68,14 @@ pub(crate) fn run(py: Python<'_>, calls: Vec<Description<'_>>) -> PyResult<()> {
         let mut request = unsafe { batch.start() }?;
         request.wait(interrupt)
     })
+}
+
+/// The seconds that the calls should take. None is made.
+#[pyfunction]
+pub(crate) fn estimate(py: Python<'_>, calls: Vec<Description<'_>>) -> PyResult<f64> {
+    let batch = Batch::new(calls)?;
+    // SAFETY: the batch holds the lists of its uneven calls.
+    interruptible(py, move |_| Ok(unsafe { raw::estimate(&batch.calls()) }?.as_secs_f64()))
 }
 
 /// Starts the calls. `owners` are the arrays that they point into.

@@ -13,6 +13,17 @@ mod window;
 
 use pyo3::prelude::*;
 
+/// Each setting's name, and its value if it has one.
+#[pyfunction]
+fn settings(py: Python<'_>) -> PyResult<Vec<(&'static str, Option<String>)>> {
+    let settings = allfold::settings::Settings::load().map_err(|it| error::exception(py, it))?;
+    Ok(settings
+        .entries()
+        .iter()
+        .map(|it| (it.setting.name, it.effective().map(Into::into)))
+        .collect())
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", allfold::VERSION)?;
@@ -21,6 +32,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<memory::HostMemory>()?;
     module.add_class::<window::Window>()?;
     module.add_function(wrap_pyfunction!(communicator::join_id, module)?)?;
+    module.add_function(wrap_pyfunction!(calls::estimate, module)?)?;
+    module.add_function(wrap_pyfunction!(settings, module)?)?;
     module.add_function(wrap_pyfunction!(calls::run, module)?)?;
     module.add_function(wrap_pyfunction!(calls::start, module)?)?;
     module.add_function(wrap_pyfunction!(communicator::join_job, module)?)?;

@@ -94,6 +94,14 @@ def counters_grow():
 
 
 @check
+def estimates_and_settings():
+    values = arrays.ones(1 << 20, "float32")
+    short, long = (allfold.estimate(world.all_reduce, values[:end]) for end in (1, None))
+    assert 0 < short < long < 1 and values[0] == 1
+    assert allfold.settings()["NCCL_SOCKET_IFNAME"] == "lo"
+
+
+@check
 def a_revoked_communicator_grows():
     last = SIZE - 1
     if RANK == last:

@@ -10,7 +10,7 @@ Start it with ``allfold run -n 4 -- python program.py``, torchrun, mpirun or sru
 The package also gives ``torch.distributed`` the backend ``"allfold"``.
 """
 
-from ._batch import group
+from ._batch import estimate, group
 from ._communicator import Communicator
 from ._errors import (
     AbortedError,
@@ -27,7 +27,7 @@ from ._errors import (
     TimeoutError,
 )
 from ._install import check, get_include, get_library_dir
-from ._join import Store, init
+from ._join import Store, init, settings
 from ._memory import zeros
 from ._native import VERSION as _VERSION
 from ._start import start
@@ -52,10 +52,12 @@ __all__ = [
     "TimeoutError",
     "Window",
     "check",
+    "estimate",
     "get_include",
     "get_library_dir",
     "group",
     "init",
+    "settings",
     "start",
     "zeros",
 ]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from . import _native
 from ._calls import Call
@@ -33,6 +34,16 @@ def group() -> Iterator[None]:
     with collect() as calls:
         yield
     submit(calls)
+
+
+def estimate(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> float:
+    """Roughly the seconds that the calls of ``function(*args, **kwargs)`` would take as a group.
+
+    None of them is made.
+    """
+    with collect() as calls:
+        function(*args, **kwargs)
+    return _native.estimate([call.native for call in calls])
 
 
 @contextmanager

@@ -89,6 +89,11 @@ def init(
     return Communicator(_native.join_id(as_bytes(id, "id"), place, options))
 
 
+def settings() -> dict[str, str | None]:
+    """The value that each setting has for a new communicator, if it has one. Secrets are hidden."""
+    return dict(_native.settings())
+
+
 def _seconds(timeout: object) -> float | None:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if seconds is None:
