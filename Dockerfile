@@ -53,10 +53,14 @@ ARG TARGETARCH
 ARG CUDA_INSTALLER
 RUN /opt/ci/docker/online.sh /source/docker/product.sh
 
+# The runtime image has no linker.
+FROM product AS shared-product
+RUN rm /product/opt/allfold/lib/libnccl_static.a
+
 FROM ${RUNTIME_IMAGE} AS runtime
 COPY docker/apt.sh /opt/ci/docker/
 RUN /opt/ci/docker/apt.sh ibverbs-providers python3 && useradd --create-home --uid 1000 allfold
-COPY --from=product /product/opt/allfold /opt/allfold
+COPY --from=shared-product /product/opt/allfold /opt/allfold
 COPY --from=product /product/opt/ci /opt/ci
 ENV PATH=/opt/allfold/bin:${PATH}
 RUN --mount=from=syft,source=/opt/toolchains/syft/bin,target=/mnt \
