@@ -122,6 +122,11 @@ impl Request {
     }
 }
 
+/// The package gives a stream for buffers on a GPU, and none for those on the host.
+pub(crate) fn memory_of(stream: Option<usize>) -> Memory {
+    stream.map_or(Memory::Host, |it| Memory::Device(Stream(ptr::with_exposed_provenance_mut(it))))
+}
+
 fn translate(call: Description<'_>) -> PyResult<Translated> {
     let (communicator, kind, input, output, count, data_type, operator, scalar, rank, stream) =
         call;
@@ -137,8 +142,8 @@ fn translate(call: Description<'_>) -> PyResult<Translated> {
         scalar: scalar.map_or(Ok(Scalar::UNUSED), |number| encode(&number, data_type))?,
         rank,
     };
-    let on_stream = |stream| Memory::Device(Stream(ptr::with_exposed_provenance_mut(stream)));
-    let (py, memory) = (communicator.py(), stream.map_or(Memory::Host, on_stream));
+
+    let (py, memory) = (communicator.py(), memory_of(stream));
     let communicator = communicator.get().get(py)?;
     if call.kind.is_uneven() {
         let uneven = UnevenCall::new(&communicator, &call, [blocks(&input)?, blocks(&output)?]);

@@ -7,11 +7,12 @@ use std::{
 
 use allfold::{
     Error,
-    raw::{self, Memory, OneSidedCall, Put, Signals, Stream, WindowId},
+    raw::{self, Memory, OneSidedCall, Put, Signals, WindowId},
 };
 use pyo3::prelude::*;
 
 use crate::{
+    calls::memory_of,
     communicator::Communicator,
     error::{abortable, exception, interruptible},
 };
@@ -50,9 +51,7 @@ impl Window {
         let open = self.get(py)?;
         interruptible(py, move |interrupt| {
             let Registration(communicator, id) = &open.registration;
-            let memory = stream.map_or(Memory::Host, |it| {
-                Memory::Device(Stream(ptr::with_exposed_provenance_mut(it)))
-            });
+            let memory = memory_of(stream);
             // SAFETY: the package has found the source in an array, which it holds until this returns.
             unsafe { raw::run_one_sided(communicator, &call(*id), memory, interrupt) }
         })
@@ -73,15 +72,10 @@ impl Window {
         let communicator = communicator.get(py)?;
         let registration = abortable(py, &communicator, || {
             let start = ptr::with_exposed_provenance_mut(extent.0);
-            if let Some(stream) = stream {
+            if let Memory::Device(stream) = memory_of(stream) {
                 // What is queued to fill the array must not follow a peer's put.
                 // SAFETY: the stream is the array's.
-                unsafe {
-                    raw::wait_for_stream(
-                        &communicator,
-                        Stream(ptr::with_exposed_provenance_mut(stream)),
-                    )
-                }?;
+                unsafe { raw::wait_for_stream(&communicator, stream) }?;
             }
             // SAFETY: the array is kept until the window is deregistered.
             let id =

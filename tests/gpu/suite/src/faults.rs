@@ -1,8 +1,7 @@
 //! Faults end in an error that names the cause, soon, and leave NaN where no result was computed.
 
-use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{process, thread};
 
 use allfold::cudarc::driver::sys;
 use allfold::raw::{self, Kind, Operator, Pending};
@@ -259,14 +258,19 @@ pub(crate) fn cycles(rank: &mut Rank) -> Result<()> {
     Ok(())
 }
 
+/// Kills this process once the other ranks have had time to wait for it.
+pub(crate) fn die_soon() -> Result<()> {
+    thread::sleep(Duration::from_millis(500));
+    allfold_test_kit::raise(allfold_test_kit::Signal::KILL);
+    bail!("it survived")
+}
+
 /// The last rank is killed while the others replay a graph, and they carry on without it.
 pub(crate) fn death(rank: &mut Rank) -> Result<()> {
     let victim = rank.world.size() - 1;
     let world = rank.world.duplicate()?;
     if world.rank() == victim {
-        thread::sleep(Duration::from_millis(500));
-        Command::new("sh").args(["-c", &format!("kill -KILL {}", process::id())]).status()?;
-        bail!("it survived");
+        return die_soon();
     }
     let (error, took) = attempt(rank, &world, LARGE, How::Replayed, || {})?;
     ensure!(error.kind() == ErrorKind::Remote && error.rank() == Some(victim), "{error}");

@@ -1,11 +1,10 @@
 //! Windows in GPU memory, with puts and signals, called directly and in graphs.
 
-use std::process::{self, Command};
 use std::{ptr, thread, time::Duration};
 
 use allfold::raw::{self, OneSidedCall, Put, Signals, WindowId};
 use allfold::{Communicator, ErrorKind};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::case::{Rng, length};
 use crate::ordering::capture;
@@ -169,9 +168,7 @@ pub(crate) fn dead_signaller(rank: &mut Rank) -> Result<()> {
     let (world, victim) = (&rank.world, rank.world.size() - 1);
     register(world, &rank.arena, 4096)?;
     if world.rank() == victim {
-        thread::sleep(Duration::from_millis(500));
-        Command::new("sh").args(["-c", &format!("kill -KILL {}", process::id())]).status()?;
-        bail!("it survived");
+        return crate::faults::die_soon();
     }
     let wait = OneSidedCall::Wait(vec![Signals { peer: victim, signal: 0, count: 1 }]);
     let error =
