@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-enum Collective { kAllReduce, kReduce, kBroadcast, kAllGather, kReduceScatter, kAllToAll, kSendReceive, kCopy };
+enum Collective { kAllReduce, kReduce, kBroadcast, kAllGather, kReduceScatter, kAllToAll, kSendReceive, kSwap, kCopy };
 // In the order of NCCL's codes. A pre-multiplied sum has none: it is made at run time, and multiplies by kScalar.
 enum Type { kInt8, kUint8, kInt32, kUint32, kInt64, kUint64, kFloat16, kFloat32, kFloat64, kBfloat16, kFloat8e4m3, kFloat8e5m2 };
 enum Operator { kSum, kProd, kMax, kMin, kAvg, kPremulSum };
@@ -80,6 +80,7 @@ __device__ inline float expected(Work work, size_t i) {
     case kAllGather:
     case kAllToAll: return input(work, from, block);
     case kSendReceive: return input(work, from, (work.rank + work.ranks - 1) % work.ranks);
+    case kSwap: return input(work, from, work.rank ^ 1);
     case kCopy: return input(work, from, work.rank);
     default: return reduction(work, from);
   }

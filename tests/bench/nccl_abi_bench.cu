@@ -5,7 +5,7 @@
 //
 //   collective=NAME  all-reduce (the default), reduce, broadcast, all-gather, reduce-scatter,
 //                    all-to-all (a group of sends and receives, as PyTorch makes it), send-receive
-//                    (around a ring), or copy: each rank copies input to output, which is the floor
+//                    (around a ring), swap (with the rank whose last bit differs), or copy: each rank copies input to output, which is the floor
 //   type=NAME        float32 (the default), or another of kTypes; reductions are sums, out of place
 //   sizes=A,B,...    bytes in the larger buffer, rounded down to whole elements per rank (at least one)
 //   cell=COLLECTIVE,TYPE,OPERATOR,BYTES,aligned|unaligned
@@ -14,10 +14,11 @@
 //   batch-ms=N       about how long each of the timed batches of calls takes; the default is 20
 //   register         takes both buffers from ncclMemAlloc, and gives them to ncclCommRegister
 //   limit=SECONDS    ends a run that takes longer; the default is 60
-//   distinct-hosts   gives each process its own NCCL_HOSTID
+//   per-host=N       sets hosts apart by NCCL_HOSTID, each with this many of the processes
+//   rest-ms=N        times single calls, each after this long with none
 //
 // NVIDIA's library shares a GPU between ranks only with NCCL_MULTI_RANK_GPU_ENABLE=1 (2.30 has
-// it, 2.28 does not), or with `distinct-hosts`.
+// it, 2.28 does not), or with `per-host=1`.
 #include <cuda_runtime.h>
 #include <pthread.h>
 #include <signal.h>
@@ -39,7 +40,7 @@
 
 typedef std::vector<std::string> Words;
 // In the order of their enums.
-const Words kCollectives = {"all-reduce", "reduce", "broadcast", "all-gather", "reduce-scatter", "all-to-all", "send-receive", "copy"};
+const Words kCollectives = {"all-reduce", "reduce", "broadcast", "all-gather", "reduce-scatter", "all-to-all", "send-receive", "swap", "copy"};
 const Words kTypes = {"int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16", "float8e4m3", "float8e5m2"};
 const Words kOperators = {"sum", "prod", "max", "min", "avg", "premulsum"};
 const Words kAlignments = {"aligned", "unaligned"};
@@ -58,11 +59,11 @@ struct Cell {
 
 struct Options {
   const char* library = nullptr;
-  int ranks = 0, limit = 60, batch_ms = 20;
+  int ranks = 0, limit = 60, batch_ms = 20, per_host = 0, rest_ms = 0;
   Cell usual;
   std::vector<size_t> sizes = {8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20};
   std::vector<Cell> cells;
-  bool threads = false, registered = false, distinct_hosts = false;
+  bool threads = false, registered = false;
 };
 
 static void call(Library& nccl, const Work& work, int op, char* in, char* out, void* comm, cudaStream_t stream) {
@@ -83,9 +84,10 @@ static void call(Library& nccl, const Work& work, int op, char* in, char* out, v
       CHECK(nccl.ncclGroupEnd());
       break;
     case kSendReceive:
+    case kSwap:
       CHECK(nccl.ncclGroupStart());
-      CHECK(nccl.ncclSend(in, count, type, (work.rank + 1) % ranks, comm, stream));
-      CHECK(nccl.ncclRecv(out, count, type, (work.rank + ranks - 1) % ranks, comm, stream));
+      CHECK(nccl.ncclSend(in, count, type, work.collective == kSwap ? work.rank ^ 1 : (work.rank + 1) % ranks, comm, stream));
+      CHECK(nccl.ncclRecv(out, count, type, work.collective == kSwap ? work.rank ^ 1 : (work.rank + ranks - 1) % ranks, comm, stream));
       CHECK(nccl.ncclGroupEnd());
       break;
     case kCopy: CHECK(cudaMemcpyAsync(out, in, block, cudaMemcpyDeviceToDevice, stream)); break;
@@ -151,6 +153,7 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
       work.round = round + 1;
       fill<<<256, 256, 0, stream>>>(work, in + skew, out + skew);
       CHECK(cudaStreamSynchronize(stream));
+      if (round > 0) usleep(1000 * options.rest_ms);
       meet();
       double start = now_micros();
       for (int i = 0; i < calls; i++) call(nccl, work, op, in + skew, out + skew, comm, stream);
@@ -165,7 +168,7 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
                 kCollectives[cell.collective].c_str(), kOperators[cell.op].c_str());
         _exit(1);
       }
-      if (round == 0) calls = std::clamp(int(1000 * options.batch_ms / slowest), 2, 200);
+      if (round == 0) calls = options.rest_ms ? 1 : std::clamp(int(1000 * options.batch_ms / slowest), 2, 200);
       if (round > 0) rounds.push_back(slowest);
     }
     std::sort(rounds.begin(), rounds.end());
@@ -193,7 +196,8 @@ static bool parse_option(const std::string& option, Options& options) {
   size_t equals = option.find('=');
   std::string name = option.substr(0, equals), value = equals == option.npos ? "" : option.substr(equals + 1);
   if (option == "register") return options.registered = true;
-  if (option == "distinct-hosts") return options.distinct_hosts = true;
+  if (name == "per-host") return (options.per_host = atoi(value.c_str())) > 0;
+  if (name == "rest-ms") return (options.rest_ms = atoi(value.c_str())) > 0;
   if (name == "limit") return (options.limit = atoi(value.c_str())) > 0;
   if (name == "batch-ms") return (options.batch_ms = atoi(value.c_str())) > 0;
   if (name == "type") return parse_word(kTypes, value, options.usual.type);
@@ -228,7 +232,7 @@ int main(int argc, char** argv) {
   Options options;
   if (!parse(argc, argv, options)) {
     fprintf(stderr, "usage: %s LIBRARY threads|processes RANKS [collective=NAME] [type=NAME] [sizes=BYTES,...]\n"
-                    "       [cell=...] [batch-ms=N] [register] [limit=SECONDS] [distinct-hosts]\n", argv[0]);
+                    "       [cell=...] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N]\n", argv[0]);
     return 2;
   }
   setvbuf(stdout, nullptr, _IOLBF, 0);
@@ -252,7 +256,7 @@ int main(int argc, char** argv) {
     CHECK(pid < 0);
     if (pid > 0) { running.insert(pid); continue; }
     alarm(options.limit);
-    if (options.distinct_hosts) setenv("NCCL_HOSTID", ("host" + std::to_string(rank)).c_str(), 1);
+    if (options.per_host) setenv("NCCL_HOSTID", ("host" + std::to_string(rank / options.per_host)).c_str(), 1);
     run_rank(options, meeting, rank);
     _exit(0);
   }

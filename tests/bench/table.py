@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,10 +61,17 @@ def sample(count: int, seed: int) -> list[Cell]:
     return cells
 
 
-def times(gpu: Gpu, library: Path, ranks: int, cells: list[Cell]) -> list[float]:
-    command = [gpu.program, library, "processes", str(ranks), "batch-ms=4"]
+def times(
+    gpu: Gpu,
+    library: Path,
+    ranks: int,
+    cells: list[Cell],
+    options: Sequence[str] = ("batch-ms=4",),
+    settings: Mapping[str, str] = {},
+) -> list[float]:
+    command = [gpu.program, library, "processes", str(ranks), *options]
     command += [f"limit={gpu.limit}", *(f"cell={cell}" for cell in cells)]
-    text = output_of(command, gpu.environment(ranks, mps=True))
+    text = output_of(command, {**gpu.environment(ranks, mps=True), **settings})
     micros = re.findall(r"^bytes \d+ median_us ([\d.]+)$", text, re.M)
     if len(micros) != len(cells):
         raise OSError(f"{library} gave {len(micros)} times for {len(cells)} cells")

@@ -110,6 +110,7 @@ impl Recipe {
             kernels: self.values.kernels.clone(),
             hold_on_failure: self.nccl_rules,
             times_every_call: self.values.trace.is_some(),
+            socket_threads: self.values.socket_threads,
         }
     }
 }

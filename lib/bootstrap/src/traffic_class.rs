@@ -14,9 +14,31 @@ pub enum TrafficClass {
     Device,
     /// Puts and signals that cannot go straight into their target's memory.
     OneSided,
+    /// The proxy's further stripes.
+    SecondDevice,
+    /// Likewise.
+    ThirdDevice,
+    /// Likewise.
+    FourthDevice,
 }
 
 impl TrafficClass {
     /// Every traffic class, in the order of its number.
-    pub const ALL: [Self; 4] = [Self::Collective, Self::PointToPoint, Self::Device, Self::OneSided];
+    pub const ALL: [Self; 7] = [
+        Self::Collective,
+        Self::PointToPoint,
+        Self::Device,
+        Self::OneSided,
+        Self::SecondDevice,
+        Self::ThirdDevice,
+        Self::FourthDevice,
+    ];
+    /// Those of the GPU's proxy, by stripe.
+    pub const DEVICE: [Self; 4] =
+        [Self::Device, Self::SecondDevice, Self::ThirdDevice, Self::FourthDevice];
+
+    /// Which of the proxy's stripes it serves, if any.
+    pub fn stripe(self) -> Option<usize> {
+        Self::DEVICE.iter().position(|&class| class == self)
+    }
 }

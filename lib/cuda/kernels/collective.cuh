@@ -21,7 +21,7 @@ template <class Fold, class Blocks> struct Channel {
   Fingerprint call;
   u32 rounds;  // Of this channel.
 
-  INLINE const Operand& operand(u32 index) const { return ((const Operand*)args.program)[index]; }
+  INLINE const Operand& operand(u32 index) const { return ((const Operand*)args.program)[team.index * args.program_stride + index]; }
   INLINE u32 queue_of(const Operand& op) const { return 2 * team.index + op.track; }
   INLINE u32 end_iteration() const { return least(args.end_iteration, rounds + args.lag); }
 
@@ -50,7 +50,7 @@ template <class Fold, class Blocks> struct Channel {
     const u32 chunk = u32(least(u64(chunk_of(listed)), count - base)), from = cut(chunk, op.from);
     entry.bytes = (cut(chunk, op.to) - from) * (op.partial ? args.partial_bytes : args.unit_bytes);
     if (place == PLACE_MULTICAST_BUFFER) return (2 * team.index + round % 2) * args.slot_bytes;
-    if (place == PLACE_SCRATCH) return team.index * args.scratch_bytes + (round % (args.lag + 1) * args.chunk + from) * args.partial_bytes;
+    if (place == PLACE_SCRATCH) return team.index * args.scratch_bytes + (round % args.scratch_rounds * args.scratch_units + from - cut(chunk, block)) * args.partial_bytes;
     if (blocks.is_uneven()) return listed.offset + (base + from) * args.unit_bytes;
     return (block * args.count + base + from) * args.unit_bytes;
   }
@@ -80,7 +80,7 @@ template <class Fold, class Blocks> struct Channel {
 
   // Peers may be reading our buffers directly, and must not take spoilt bytes for data.
   INLINE void revoke_zero_copy() const {
-    if (team.member < least(args.context.ranks, u32(WAYS)) && team.member != args.context.rank) {
+    if (team.member < least(args.context.ranks, u32(WAYS)) && team.member != args.context.rank && !(args.context.flags & PROXIED)) {
       store32(((const Endpoint*)args.context.endpoints)[team.member].outbox + MAILBOX_REVOKED, 1);
       fence_system();
     }
@@ -118,7 +118,7 @@ template <class Fold, class Blocks> struct Channel {
   INLINE void take_charge(u32 first) const {
     charge.op = operand(first + team.member);
     blocks.keep(charge.op.block);
-    if (charge.is_message()) charge.queue.open(args.context, charge.op.index, queue_of(charge.op), charge.op.writes);
+    if (charge.is_message()) charge.queue.open(args.context, charge.op.index, queue_of(charge.op), team.index, charge.op.writes);
   }
 
   // Finds the operand's bytes in `round`, and waits until they may be used; false if told to stop.
@@ -156,13 +156,15 @@ template <class Fold, class Blocks> struct Channel {
     work(operands, team.any(entry.address % 16 != 0));
     // Input that a peer reads directly was written before this kernel began, and needs no fence.
     team.publish(active && charge.is_message() && op.writes && !(zero_copy && op.zero_copy_place - 1 == PLACE_INPUT));
-    stopped = zero_copy && !op.writes && load32(charge.queue.endpoint.inbox + MAILBOX_REVOKED) != 0;
+    stopped = zero_copy && !op.writes && !(args.context.flags & PROXIED) && load32(charge.queue.endpoint.inbox + MAILBOX_REVOKED) != 0;
     // The sender may only have left, which fails this rank once the host sees it waited for.
     for (SpinWait spin_wait; stopped && !spin_wait.is_stopped(args.context, op.index, SEQUENCE_COLLECTIVE, call);) {}
     if (team.any(stopped)) return false;
     if (active && charge.is_message()) {
+      if (charge.queue.is_proxied()) zero_copy = team.entries[team.member].address;
       if (op.writes) charge.queue.post(stamp(), zero_copy, entry.bytes), count_sent(args.context, op.index, entry.bytes);
       else charge.queue.release();
+      charge.queue.ring_doorbell(args.context, op.index);
       Queue::counters(args.context, op.index, queue_of(op), op.writes)->messages = charge.queue.messages;
     }
     return true;

@@ -10,16 +10,15 @@ static const u32 ONE_SHOT_BLOCKS = 32u;
 static const u32 GROUP_OPERATIONS = 64u;
 static const u32 HISTORY = 256u;
 static const u32 MAILBOX_REVOKED = 0u;
-static const u32 MAILBOX_PROXIED = 4u;
 static const u32 MAILBOX_PROOF = 8u;
 static const u32 MAILBOX_SIGNALS = 128u;
 static const u32 SIGNALS = 32u;
 static const u32 MAILBOX_QUEUES = 256u;
 static const u32 QUEUE_BYTES = 256u;
 static const u32 QUEUE_CREDIT = 128u;
-static const u32 QUEUE_DELIVERED = 132u;
 static const u32 QUEUE_OVERFLOW_RING = 136u;
 static const u32 QUEUE_OVERFLOW_RUN = 144u;
+static const u32 QUEUE_PROXIED_SLOTS = 152u;
 static const u32 CELL_HEADER_BYTES = 128u;
 static const u32 HEADER_BYTES = 64u;
 static const u32 BLANK = 4294967295u;
@@ -62,12 +61,15 @@ struct Context {
   u64 status;
   u64 endpoints;
   u64 counters;
+  u64 directory;
+  u32 stripes;
+  u32 doorbell_bytes;
   u32 rank;
   u32 ranks;
   u32 queues;
   u32 flags;
 };
-static_assert(sizeof(Context) == 48, "Context");
+static_assert(sizeof(Context) == 64, "Context");
 struct Endpoint {
   u64 inbox;
   u64 outbox;
@@ -198,9 +200,11 @@ struct Collective {
   u32 ticket;
   u32 zero_copy_launch;
   u32 folded_ranks;
-  u32 unused;
+  u32 scratch_rounds;
+  u32 scratch_units;
+  u32 program_stride;
 };
-static_assert(sizeof(Collective) == 416, "Collective");
+static_assert(sizeof(Collective) == 440, "Collective");
 struct Block {
   u64 offset;
   u64 size;
@@ -209,13 +213,13 @@ static_assert(sizeof(Block) == 16, "Block");
 struct FlatCollective {
   Collective collective;
 };
-static_assert(sizeof(FlatCollective) == 416, "FlatCollective");
+static_assert(sizeof(FlatCollective) == 440, "FlatCollective");
 struct GeneralCollective {
   Collective collective;
   u64 table;
   Block blocks[16];
 };
-static_assert(sizeof(GeneralCollective) == 680, "GeneralCollective");
+static_assert(sizeof(GeneralCollective) == 704, "GeneralCollective");
 struct OneShot {
   Context context;
   Reduction reduction;
@@ -232,7 +236,7 @@ struct OneShot {
   u32 buffer_bytes;
   u32 unused;
 };
-static_assert(sizeof(OneShot) == 272, "OneShot");
+static_assert(sizeof(OneShot) == 288, "OneShot");
 struct TwoShot {
   OneShot one_shot;
   u32 input_bytes;
@@ -242,7 +246,7 @@ struct TwoShot {
   u32 plain_output;
   u32 tile_bytes;
 };
-static_assert(sizeof(TwoShot) == 296, "TwoShot");
+static_assert(sizeof(TwoShot) == 312, "TwoShot");
 struct PointToPoint {
   u64 buffer;
   u64 bytes;
@@ -271,11 +275,11 @@ struct PointToPointGroup {
   Route routes[64];
   PointToPoint operations[64];
 };
-static_assert(sizeof(PointToPointGroup) == 2648, "PointToPointGroup");
+static_assert(sizeof(PointToPointGroup) == 2664, "PointToPointGroup");
 struct LongPointToPointGroup {
   PointToPointGroup group;
 };
-static_assert(sizeof(LongPointToPointGroup) == 2648, "LongPointToPointGroup");
+static_assert(sizeof(LongPointToPointGroup) == 2664, "LongPointToPointGroup");
 struct Signals {
   u32 sent[32];
   u32 landed[32];
@@ -311,7 +315,7 @@ struct Put {
   u32 is_relayed;
   u32 unused;
 };
-static_assert(sizeof(Put) == 120, "Put");
+static_assert(sizeof(Put) == 136, "Put");
 struct AwaitedSignals {
   u32 peer;
   u32 signal;
@@ -325,7 +329,7 @@ struct SignalWait {
   u32 count;
   AwaitedSignals awaited[32];
 };
-static_assert(sizeof(SignalWait) == 448, "SignalWait");
+static_assert(sizeof(SignalWait) == 464, "SignalWait");
 struct Clock {
   u64 time;
 };
@@ -340,4 +344,4 @@ struct Gate {
   u32 sequence;
   u32 total;
 };
-static_assert(sizeof(Gate) == 56, "Gate");
+static_assert(sizeof(Gate) == 72, "Gate");

@@ -45,7 +45,7 @@ struct Overflow {
     u64 data;
     ring = 0, first = u32(run);
     if (queue.peek(call, data)) {
-      // A proxy gives the address of a message that came before its slot was free. That is a run of one cell.
+      // A proxy gives the address of every message. That is a run of one cell.
       if (data) ring = data - CELL_HEADER_BYTES, first = queue.messages;
       return true;
     }

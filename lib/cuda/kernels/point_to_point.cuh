@@ -65,7 +65,7 @@ template <class List> struct Item {
     peer = route.peer, channel = item - route.first_item, sends = route.shape % 2;
     index = route.first_operation, end = index + route.shape / 2;
     twin = peer == args.context.rank ? end - index : 0;
-    queue.open(args.context, peer, args.first_queue + channel, sends);
+    queue.open(args.context, peer, args.first_queue + channel, channel, sends);
     number = counters()->calls, overflow.ring = counters()->overflow_ring, overflow.first = counters()->overflow_first;
     start_operation();
   }
@@ -128,11 +128,12 @@ template <class List> struct Item {
     entries[!sends] = buffer, entries[sends] = other;
   }
 
-  // Call after Team::publish.
-  INLINE void finish_message() {
+  // Call after Team::publish, with the entries that `describe` wrote.
+  INLINE void finish_message(const Entry* entries) {
     if (sends && overflow.ring) overflow.post(args, queue, call());
-    else if (sends) queue.post(call(), 0, bytes());
+    else if (sends) queue.post(call(), queue.is_proxied() ? entries[1].address : 0, bytes());
     else if (!twin) queue.release();
+    queue.ring_doorbell(args.context, peer);
     spin_wait.end();
     if (channel == 0 && at + u64(operation.channels) * operation.chunk >= operation.bytes) record();
     step();
@@ -182,7 +183,7 @@ template <class List> INLINE void run_point_to_point(const PointToPointGroup& ar
     for (u32 i = 0; i < items; i++)
       if (team.entries[2 * i].bytes) copy(warp, team.entries + 2 * i, is_aligned(team.entries + 2 * i));
     team.publish(ready && item.sends && !item.overflow.ring);
-    if (ready) item.finish_message();
+    if (ready) item.finish_message(team.entries + 2 * team.member);
   }
 
 #pragma unroll 1

@@ -118,6 +118,9 @@ INLINE u32 load32(u64 address) {
   asm volatile("ld.volatile.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
 }
+INLINE void store8(u64 address, u32 value) {
+  asm volatile("st.volatile.global.u8 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
 INLINE void store32(u64 address, u32 value) {
   asm volatile("st.volatile.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }

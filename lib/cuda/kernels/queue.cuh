@@ -24,6 +24,8 @@ INLINE bool load_fingerprint(u64 address, u32 flag, Fingerprint& call) {
 
 struct Queue {
   Endpoint endpoint;
+  // Its offset in both mailboxes, a multiple of QUEUE_BYTES. Where a proxy mirrors them, one more than the
+  // stripe is added to it and taken from their addresses, which spares every other queue a register.
   u32 control;
   u32 messages;  // Sent or received so far.
 
@@ -31,23 +33,38 @@ struct Queue {
     return (Counters*)context.counters + (peer * context.queues + queue) * 2 + sends;
   }
 
-  INLINE void open(const Context& context, u32 peer, u32 queue, bool sends) {
+  INLINE void open(const Context& context, u32 peer, u32 queue, u32 channel, bool sends) {
     endpoint = ((const Endpoint*)context.endpoints)[peer];
     control = MAILBOX_QUEUES + queue * QUEUE_BYTES;
     messages = counters(context, peer, queue, sends)->messages;
+    if (!(context.flags & PROXIED) || endpoint.outbox || peer == context.rank) return;
+    // The host makes a remote peer's mailboxes when a launch first needs them.
+    if (!endpoint.inbox) store64(context.endpoints + sizeof(Endpoint) * peer, endpoint.inbox = load64(context.directory + 8 * peer));
+    const u32 mark = 1 + channel % context.stripes;
+    control += mark, endpoint.inbox -= mark;
+    endpoint.outbox = endpoint.inbox + MAILBOX_QUEUES + context.queues * QUEUE_BYTES;
+    ring_doorbell(context, peer);
   }
 
-  // The next slot, where this queue's two start at `slots` in the mailbox.
+  INLINE bool is_proxied() const { return control % QUEUE_BYTES; }
+
+  // Makes a proxy look at this peer's queues for a while.
+  INLINE void ring_doorbell(const Context& context, u32 peer) const {
+    if (is_proxied()) store8(context.directory + 8 * context.ranks + (control % QUEUE_BYTES - 1) * context.doorbell_bytes + peer, 1);
+  }
+
+  // The next slot, where this queue's two start at `slots` in the mailbox. A proxied sender's lie apart, and
+  // a proxied receiver has none: its headers give addresses.
   INLINE u64 slot(bool sends, u32 slots, u32 slot_bytes) const {
-    return (sends ? endpoint.outbox : endpoint.inbox) + slots + messages % 2 * slot_bytes;
+    if (!is_proxied() || !sends) return (sends ? endpoint.outbox : endpoint.inbox) + slots + messages % 2 * slot_bytes;
+    const u64 pair = load64(endpoint.inbox + control + QUEUE_PROXIED_SLOTS);
+    return (pair & ~63ull) + ((messages % 2) << (pair % 64));
   }
 
   INLINE u32 unread() const { return messages - load32(endpoint.inbox + control + QUEUE_CREDIT); }
 
   // Whether the peer gets all that was posted, however this process ends. Only a proxy can still be holding any of it.
-  INLINE bool is_delivered() const {
-    return load32(endpoint.inbox + MAILBOX_PROXIED) == 0 || load32(endpoint.inbox + control + QUEUE_DELIVERED) == messages;
-  }
+  INLINE bool is_delivered() const { return !is_proxied() || unread() == 0; }
 
   // False if told to stop.
   INLINE bool await_delivery(const Context& context, u32 peer, u32 sequence, Fingerprint call) const {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use allfold_bootstrap::Bootstrap;
+use allfold_plan::Topology;
 use bytemuck::Zeroable;
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_MPS_ENABLED, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
@@ -33,6 +34,11 @@ struct Offer {
 /// Whether every rank says yes.
 pub(crate) fn all(bootstrap: &Bootstrap, yes: bool) -> Result<bool> {
     Ok(!bootstrap.all_gather(&yes)?.contains(&false))
+}
+
+/// Which ranks share a host.
+pub(crate) fn topology(bootstrap: &Bootstrap) -> Topology {
+    Topology::new((0..bootstrap.size()).map(|rank| bootstrap.peer(rank).host))
 }
 
 /// What all ranks have agreed on.
@@ -102,9 +108,10 @@ impl Agreement {
         };
         let least = |value: &dyn Fn(&Offer) -> u32| offers.iter().map(value).min().unwrap_or(1);
         let multiprocessors = least(&|offer| offer.multiprocessors / sharers(offer));
+        let neighbours = topology(bootstrap).largest_domain();
         let geometry = Geometry::new(
             mode,
-            bootstrap.size(),
+            [bootstrap.size(), neighbours],
             multiprocessors,
             least(&|offer| offer.max_blocks),
         );

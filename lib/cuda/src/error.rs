@@ -39,3 +39,9 @@ impl From<allfold_os::Error> for Error {
         Self::Net(error.into())
     }
 }
+
+impl From<Box<allfold_bootstrap::Failure>> for Error {
+    fn from(failure: Box<allfold_bootstrap::Failure>) -> Self {
+        Self::Net((*failure).into())
+    }
+}

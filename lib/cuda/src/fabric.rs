@@ -17,7 +17,7 @@ use crate::memory::{Pinned, Region};
 use crate::proxy::Proxy;
 use crate::stream::OwnStream;
 use crate::virtual_memory::Physical;
-use crate::{Gpu, Result, ipc};
+use crate::{Config, Gpu, Result, ipc};
 
 /// How many bytes of sends to one peer NCCL 2.32 takes before their receives, and at most over
 /// NVLink.
@@ -69,11 +69,12 @@ impl Fabric {
         agreement: &Agreement,
         kernels: &Kernels,
         stream: &OwnStream,
+        config: &Config,
     ) -> Result<Self> {
         let (bootstrap, gpu) = (&mapper.bootstrap, &mapper.gpu);
         let (geometry, own) = (agreement.geometry, bootstrap.rank());
-        let (ranks, remote): (Vec<_>, Vec<_>) = (0..bootstrap.size())
-            .partition(|&rank| bootstrap.peer(rank).host == bootstrap.peer(own).host);
+        let is_near = |&rank: &u32| bootstrap.peer(rank).host == bootstrap.peer(own).host;
+        let ranks = (0..bootstrap.size()).filter(is_near).collect();
         let neighbours = Neighbours { bootstrap, gpu, kernels, stream, ranks, own, geometry };
         let mut endpoints = vec![Endpoint::zeroed(); bootstrap.size() as usize];
         let mapped = if agreement.peer_access {
@@ -100,7 +101,14 @@ impl Fabric {
         });
         let turn_barrier = turn_barrier.transpose()?;
         let proxy = (geometry.mode == Mode::Networked)
-            .then(|| Proxy::start(mapper, geometry, &remote, &mut endpoints))
+            .then(|| {
+                Proxy::start(
+                    mapper,
+                    geometry.queues(),
+                    geometry.first_point_to_point_queue(),
+                    config,
+                )
+            })
             .transpose()?;
         let between_gpus = agreement.spans_gpus && medium != Medium::Host;
         let overflow_depth =

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use allfold_plan::{KernelCost, Kernels, Kind, Limits, LinkCost, Profile};
+use allfold_plan::{Channels, KernelCost, Kernels, Kind, Limits, LinkCost, Profile};
 
 use crate::layout::{
     BLOCK_TEAMS, CELL_HEADER_BYTES, HEADER_BYTES, MAILBOX_QUEUES, ONE_SHOT_BLOCKS,
@@ -29,6 +29,13 @@ const TWO_SHOT_BYTES: usize = 12 << 20;
 /// How many sends to one peer NCCL takes before their receives.
 const BUFFERED_SENDS: u32 = 8;
 
+/// The longest message of elements between hosts. Partial results may take twice as much.
+pub(crate) const NETWORK_MESSAGE: u32 = 256 * KIB;
+/// Beyond this, what a rank holds for every peer takes a part of the budget.
+const MANY_RANKS: u32 = 512;
+/// A multiprocessor moves about 50 bytes a nanosecond.
+const MULTIPROCESSOR_PER_BYTE: f64 = 0.02;
+
 /// How the ranks' kernels relate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -49,6 +56,8 @@ pub(crate) struct Geometry {
     pub slot_bytes: u32,
     pub point_to_point_channels: u32,
     pub point_to_point_slot_bytes: u32,
+    /// How many of the point-to-point channels serve a peer on another host.
+    pub remote_channels: u32,
     /// Per channel; 0 where no plan has more than one level.
     pub scratch_bytes: u32,
     /// 0 where the one-shot kernel is not used.
@@ -58,38 +67,67 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
-    /// `multiprocessors` is the fewest that a rank has to itself while all ranks' kernels run.
-    pub(crate) fn new(mode: Mode, ranks: u32, multiprocessors: u32, max_blocks: u32) -> Self {
-        let peers = (ranks - 1).max(1);
+    /// `neighbours` is the most ranks that a host has, and `multiprocessors` the fewest that a rank
+    /// has to itself while all ranks' kernels run.
+    pub(crate) fn new(
+        mode: Mode,
+        [ranks, neighbours]: [u32; 2],
+        multiprocessors: u32,
+        max_blocks: u32,
+    ) -> Self {
+        let peers = (neighbours - 1).max(1);
         // Waiting kernels leave half of the GPU to other work, other communicators' included.
         let (blocks, budget, point_to_point_budget, largest_slot) = match mode {
             Mode::Concurrent => ((multiprocessors / 2).min(32), 34 * MIB, 12 * MIB, 64 * KIB),
             Mode::TimeSliced => (multiprocessors.min(256 / ranks), 52 * MIB, 6 * MIB, 256 * KIB),
-            Mode::Networked => ((multiprocessors / 2).min(8), 12 * MIB, 4 * MIB, 256 * KIB),
+            Mode::Networked => {
+                let budget = if ranks <= WAYS { 32 * MIB } else { 56 * MIB };
+                let point_to_point_budget = if ranks <= MANY_RANKS { 12 * MIB } else { 7 * MIB };
+                ((multiprocessors / 2).min(32), budget, point_to_point_budget, NETWORK_MESSAGE)
+            }
         };
-        let blocks = if mode == Mode::Concurrent { blocks } else { 1 << blocks.max(1).ilog2() };
+        let blocks = if mode == Mode::TimeSliced { 1 << blocks.max(1).ilog2() } else { blocks };
         let blocks = blocks.min(max_blocks).max(1);
-        let teams = if mode == Mode::Networked { blocks } else { blocks * BLOCK_TEAMS };
-        let channels = teams.min((budget / peers / (4 * 4 * KIB)).max(8));
+        let teams = blocks * BLOCK_TEAMS;
+        let channels = match mode {
+            // What a rank folds for its host is one message on the network, which must be long.
+            Mode::Networked => {
+                // Where a host is no block of the reduction order, its slots hold partial results.
+                let slot_bytes = NETWORK_MESSAGE >> u32::from(neighbours.is_power_of_two());
+                teams.min((budget / peers / (4 * slot_bytes)).clamp(4, 16))
+            }
+            _ => teams.min((budget / peers / (4 * 4 * KIB)).max(8)),
+        };
         let point_to_point_channels =
             (teams / 2).min(point_to_point_budget / peers / (2 * 32 * KIB)).max(1);
         let fit = |bytes: u32, largest| bytes.clamp(4 * KIB, largest) / KIB * KIB;
         let flat = mode != Mode::Networked && ranks <= WAYS;
         // An all-to-all fills every peer's slots, which among many ranks would leave the cache.
-        let many = mode == Mode::Concurrent && ranks > 4;
+        let many = mode != Mode::TimeSliced && neighbours > 4;
         let largest_point_to_point_slot = if many { CACHED_MESSAGE } else { 256 * KIB };
         let mut geometry = Self {
             mode,
             ranks,
             blocks,
             channels,
-            slot_bytes: fit(budget / peers / (4 * channels), largest_slot),
+            slot_bytes: match fit(budget / peers / (4 * channels), largest_slot) {
+                // Network buffers come in powers of two.
+                bytes if mode == Mode::Networked => 1 << bytes.ilog2(),
+                bytes => bytes,
+            },
+            remote_channels: (32 / (ranks - neighbours).max(1))
+                .clamp(2, 8)
+                .min(point_to_point_channels),
             point_to_point_channels,
             point_to_point_slot_bytes: fit(
                 point_to_point_budget / peers / (2 * point_to_point_channels),
                 largest_point_to_point_slot,
             ),
-            scratch_bytes: if flat { 0 } else { 8 * MIB / channels / KIB * KIB },
+            scratch_bytes: match mode {
+                _ if flat => 0,
+                Mode::Networked => MIB,
+                _ => 8 * MIB / channels / KIB * KIB,
+            },
             one_shot_blocks: if flat && mode == Mode::Concurrent {
                 blocks.min(ONE_SHOT_BLOCKS)
             } else {
@@ -98,7 +136,7 @@ impl Geometry {
             two_shot_buffer_bytes: 0,
         };
         let spare =
-            INBOX_BYTES.saturating_sub(geometry.inbox_bytes(ranks)).min(TWO_SHOT_BYTES) as u32;
+            INBOX_BYTES.saturating_sub(geometry.inbox_bytes(neighbours)).min(TWO_SHOT_BYTES) as u32;
         let buffers = 2 * geometry.one_shot_blocks * peers;
         geometry.two_shot_buffer_bytes = spare.checked_div(buffers).unwrap_or(0) / KIB * KIB;
         geometry
@@ -120,14 +158,14 @@ impl Geometry {
     /// `maps_peers` says whether the mailboxes are in device memory.
     pub(crate) fn profile(&self, kind: Kind, maps_peers: bool) -> Profile {
         let message_bytes = self.message_bytes(kind) as usize;
-        // A multiprocessor moves about 50 bytes a nanosecond.
-        let per_byte = 0.02 / f64::from(self.blocks);
+        let per_byte = MULTIPROCESSOR_PER_BYTE / f64::from(self.blocks);
         // A turn on the GPU is worth an extra pass over about as much as the mailboxes hold.
         let latency =
             if self.mode == Mode::TimeSliced { per_byte * f64::from(8 * MIB) } else { 1200.0 };
         Profile {
             limits: Limits {
                 message_bytes,
+                network_partial_bytes: 2 * NETWORK_MESSAGE as usize,
                 round_bytes: usize::MAX,
                 scratch_bytes: self.scratch_bytes as usize,
                 align_bytes: ALIGN as usize,
@@ -140,6 +178,23 @@ impl Geometry {
 
             kernels: (self.one_shot_blocks > 0).then(|| self.kernels(maps_peers)),
         }
+    }
+
+    /// The planner's view of a job on several hosts, whose proxy has these stripes. The costs of TCP
+    /// are fitted on loopback, and those of RDMA are an estimate.
+    pub(crate) fn across_hosts(&self, stripes: u32, over_tcp: bool) -> (Profile, Channels) {
+        let queued = match over_tcp {
+            true => LinkCost { latency: 15_000.0, per_message: 5000.0, per_byte: 0.25 },
+            false => LinkCost { latency: 7000.0, per_message: 300.0, per_byte: 0.015 },
+        };
+        let channels = Channels {
+            count: self.channels,
+            stripes,
+            per_byte: MULTIPROCESSOR_PER_BYTE,
+            buffer_budget: 48 << 20,
+            buffer_bytes: |message| 2 * network_buffer_bytes(message),
+        };
+        (Profile { queued, ..self.profile(Kind::AllReduce, true) }, channels)
     }
 
     /// The costs are fitted to the sizes at which one kernel overtakes another on an H100.
@@ -246,6 +301,14 @@ impl Geometry {
     }
 }
 
+/// The size of each of the two buffers that an end of a queue between hosts has for such messages.
+pub(crate) fn network_buffer_bytes(message: usize) -> usize {
+    match message.next_power_of_two() {
+        ..=0x4000 => 0x4000,
+        bytes => bytes.max(0x1_0000),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -256,13 +319,16 @@ mod tests {
             for (ranks, multiprocessors) in
                 (2..=64).flat_map(|ranks| [(ranks, 1), (ranks, 16), (ranks, 148)])
             {
-                let geometry = Geometry::new(mode, ranks, multiprocessors, u32::MAX);
+                let neighbours = if mode == Mode::Networked { ranks - 1 } else { ranks };
+                let geometry = Geometry::new(mode, [ranks, neighbours], multiprocessors, u32::MAX);
                 let scratch = (geometry.channels * geometry.scratch_bytes) as usize;
-                let bytes = geometry.inbox_bytes(ranks) + scratch;
-                assert!(
-                    bytes <= if ranks <= 8 { 62 << 20 } else { 72 << 20 },
-                    "{bytes} bytes for {geometry:?}"
-                );
+                let bytes = geometry.inbox_bytes(neighbours) + scratch;
+                let most = match mode {
+                    _ if ranks <= 8 => 62 << 20,
+                    Mode::Networked => 88 << 20,
+                    _ => 72 << 20,
+                };
+                assert!(bytes <= most, "{bytes} bytes for {geometry:?}");
                 assert!(
                     geometry.blocks <= multiprocessors
                         && geometry.channels <= geometry.blocks * BLOCK_TEAMS

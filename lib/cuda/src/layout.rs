@@ -64,9 +64,7 @@ shared! {
     /// A mailbox's first word is set by its writer before that spoils a buffer which peers may be
     /// reading.
     const MAILBOX_REVOKED = 0;
-    /// The next word is set if a proxy mirrors the mailbox.
-    const MAILBOX_PROXIED = 4;
-    /// The third is written at set-up, to prove that the writer's stores arrive.
+    /// This one is written at set-up, to prove that the writer's stores arrive.
     const MAILBOX_PROOF = 8;
     /// The writer's count of each of its signals to the reader.
     const MAILBOX_SIGNALS = 128;
@@ -76,12 +74,14 @@ shared! {
     const MAILBOX_QUEUES = 256;
     const QUEUE_BYTES = 256;
     const QUEUE_CREDIT = 128;
-    /// From a proxy: a count of the reader's messages that no longer need this process.
-    const QUEUE_DELIVERED = 132;
+
     /// Where the reader sees the writer's overflow ring for this queue.
     const QUEUE_OVERFLOW_RING = 136;
     /// The first of the messages that are in that ring, and how many they are.
     const QUEUE_OVERFLOW_RUN = 144;
+    /// In a mailbox that a proxy mirrors: the address of the reader's two slots for sending, plus
+    /// the logarithm of their size.
+    const QUEUE_PROXIED_SLOTS = 152;
     /// A cell of an overflow ring holds a fingerprint, and this far behind it a slot.
     const CELL_HEADER_BYTES = 128;
     /// Eight pairs of a word and the message's number: the fingerprint, a zero-copy address, the
@@ -160,10 +160,15 @@ shared! {
         state: u64,
         /// A [`Status`], followed by a [`PeerStatus`] per rank, and then the journal.
         status: u64,
-        /// An [`Endpoint`] per rank, and then a [`Traffic`] per rank.
+        /// An [`Endpoint`] per rank, and then a [`Traffic`] per rank. A remote rank has no outbox here.
         endpoints: u64,
         /// [`Counters`] per rank, queue and direction.
         counters: u64,
+        /// In host memory, where there is a proxy: the address of each remote rank's inbox, which
+        /// its outbox follows. Then, for each stripe, a doorbell byte for each rank.
+        directory: u64,
+        stripes: u32,
+        doorbell_bytes: u32,
         rank: u32,
         ranks: u32,
         /// Queues in a mailbox.
@@ -304,7 +309,7 @@ shared! {
 
     /// One source or destination of a step. A step's operands are adjacent, sources first.
     struct Operand {
-        /// The block, or the peer.
+        /// The block or the peer, or where in a chunk the scratch starts.
         index: u32,
         from: u32,
         to: u32,
@@ -365,7 +370,11 @@ shared! {
         zero_copy_launch: u32,
         /// What an average divides by.
         folded_ranks: u32,
-        unused: u32,
+        /// As in the Rust side's `Schedule`.
+        scratch_rounds: u32,
+        scratch_units: u32,
+        /// How many operands apart the channels' programs are, or 0 if all run the same.
+        program_stride: u32,
     }
 
     /// One block of an uneven call. The input's have the even indices, and the output's the odd

@@ -75,6 +75,8 @@ pub struct Config {
     pub hold_on_failure: bool,
     /// Whether every call is timed, and not only those that take long.
     pub times_every_call: bool,
+    /// How many threads the proxy has for TCP. If `None`, as many as the cores allow.
+    pub socket_threads: Option<u32>,
 }
 
 /// Locks `mutex` even if a thread panicked with it: aborting and freeing must always work.

@@ -117,6 +117,12 @@ impl Pages {
         &self.mapping
     }
 
+    /// The `len` bytes at `offset`, which need not be whole pages.
+    pub(crate) fn part(&self, offset: usize, len: usize) -> Self {
+        assert!(offset + len <= self.len);
+        Self { mapping: Arc::clone(&self.mapping), offset: self.offset + offset, len }
+    }
+
     /// The start of `len` bytes at `offset`.
     pub(crate) fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset + len <= self.len);

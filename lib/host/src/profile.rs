@@ -15,6 +15,7 @@ pub(crate) fn profile(topology: &Topology, crowded: bool) -> Profile {
         if topology.ranks() == 2 {
             // One endpoint's backlog is affordable at twice the size, which saves system calls.
             profile.limits.message_bytes = 512 << 10;
+            profile.limits.network_partial_bytes = 512 << 10;
         }
         return profile;
     }

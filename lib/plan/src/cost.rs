@@ -6,7 +6,7 @@
 use allfold_fold::Form;
 
 use crate::algorithm::butterfly;
-use crate::{Algorithm, Kernels, Limits, Place, Request, Topology};
+use crate::{Algorithm, Call, Kernels, Limits, Place, Request, Topology};
 
 /// What a kind of link costs, in nanoseconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,6 +43,7 @@ impl Profile {
     pub const HOST: Self = Self {
         limits: Limits {
             message_bytes: 256 << 10,
+            network_partial_bytes: 256 << 10,
             round_bytes: 1 << 20,
             scratch_bytes: 4 << 20,
             align_bytes: 64,
@@ -55,6 +56,12 @@ impl Profile {
 
         kernels: None,
     };
+
+    /// The nanoseconds of a send or receive.
+    pub(crate) fn point_to_point(&self, is_mapped: bool, call: &Call) -> f64 {
+        let link = if is_mapped { self.mapped } else { self.queued };
+        link.latency + link.per_message + call.block_bytes() as f64 * link.per_byte
+    }
 }
 
 /// An algorithm's time as a function of the size of a block.

@@ -9,6 +9,7 @@
 
 mod algorithm;
 mod call;
+mod channels;
 mod cost;
 mod fingerprint;
 mod lowering;
@@ -23,6 +24,7 @@ mod wait;
 
 pub use algorithm::{Algorithm, Request};
 pub use call::{Call, Kind, Memory, Scalar};
+pub use channels::{ChannelPlanner, Channels, Deal};
 pub use cost::{LinkCost, Profile};
 pub use fingerprint::Fingerprint;
 pub use lowering::{Kernel, KernelCost, Kernels, Lowering};

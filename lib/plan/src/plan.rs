@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use allfold_fold::{Form, Output};
 
+use crate::schedule::Scratch;
 use crate::{Algorithm, Limits};
 
 /// A part of a round's chunk, in fractions of [`Span::ONE`].
@@ -165,7 +166,7 @@ impl Step {
     }
 }
 
-/// One rank's part in an algorithm. Everything but `steps` is the same on every rank.
+/// One rank's part in an algorithm. Everything but `steps` and the place of its scratch is the same on every rank.
 ///
 /// An executor goes through `steps` once per *iteration*, giving each step the round that
 /// [`crate::Schedule::round_of`] says. In a pipelined plan that round lags the iteration by the
@@ -186,7 +187,9 @@ pub struct Plan {
     pub zero_copy_in_place: bool,
     /// Whether any message or scratch holds partial results.
     pub(crate) widens: bool,
-    pub(crate) uses_scratch: bool,
+    /// Whether any such message may stay within a domain.
+    pub(crate) maps_partials: bool,
+    pub(crate) scratch: Option<Scratch>,
     /// No message is larger than the chunk divided by this.
     pub(crate) shares: u32,
     /// A bound on the chunks' worth of payload that a rank needs to have in flight on mapped links.

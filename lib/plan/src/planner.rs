@@ -72,9 +72,9 @@ impl Planner {
     pub fn estimate(&mut self, call: &Call) -> f64 {
         let bytes = call.block_bytes();
         if call.kind.is_point_to_point() {
-            let is_mapped = self.topology.is_mapped(self.rank, call.rank);
-            let link = if is_mapped { self.profile.mapped } else { self.profile.queued };
-            return link.latency + link.per_message + bytes as f64 * link.per_byte;
+            return self
+                .profile
+                .point_to_point(self.topology.is_mapped(self.rank, call.rank), call);
         }
         let chosen = self.plan(call).algorithm;
         let costs = self.costs[&(call.kind, variant_of(call))].iter();
@@ -108,7 +108,7 @@ impl Planner {
 }
 
 #[inline]
-fn variant_of(call: &Call) -> usize {
+pub(crate) fn variant_of(call: &Call) -> usize {
     let widening = match call.kind.reduces() {
         true => {
             call.data_type.partial_size().trailing_zeros() - call.data_type.size().trailing_zeros()

@@ -11,6 +11,8 @@ use crate::{Call, Plan, Span, Step};
 pub struct Limits {
     /// The largest message.
     pub message_bytes: usize,
+    /// The largest message of partial results between domains. It is at least `message_bytes`.
+    pub network_partial_bytes: usize,
     /// Half of what a rank can have in flight on mapped links. A payload for several peers counts
     /// once.
     pub round_bytes: usize,
@@ -18,6 +20,16 @@ pub struct Limits {
     pub scratch_bytes: usize,
     /// Cuts fall on multiples of this: a power of two, at least 8 and well below `message_bytes`.
     pub align_bytes: usize,
+}
+
+/// What a plan keeps in scratch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Scratch {
+    /// Of each chunk, the one of `shares` equal parts that starts here.
+    pub from: u32,
+    pub shares: u32,
+    /// How many rounds at once, if fewer than are in flight.
+    pub rounds: Option<u32>,
 }
 
 /// The units of each block that a step covers in one round.
@@ -48,6 +60,18 @@ pub struct Schedule {
     pub partial_bytes: usize,
     /// By how many iterations the last stage lags: 0 unless the plan is pipelined.
     pub lag: usize,
+    /// The scratch is a ring of this many rounds.
+    pub scratch_rounds: usize,
+    /// The units that it has for each.
+    pub scratch_units: usize,
+    /// Where in a chunk those start, as a bound of a [`Span`].
+    pub scratch_from: u32,
+}
+
+/// Shares that are no power of two are rounded, so one may be a cut longer than its due.
+#[inline]
+fn slack(shares: u32, align: usize) -> usize {
+    if shares.is_power_of_two() { 0 } else { align }
 }
 
 impl Plan {
@@ -60,36 +84,85 @@ impl Plan {
     /// A schedule whose rounds can be dealt out evenly to `workers`, each with links of its own.
     #[inline]
     pub fn schedule_across(&self, call: &Call, workers: usize) -> Schedule {
+        self.schedule_by(call, |count, widest| {
+            count.div_ceil(count.div_ceil(widest).next_multiple_of(workers))
+        })
+    }
+
+    /// A schedule in which every round but the last is as long as the limits allow.
+    pub fn schedule_in_full(&self, call: &Call) -> Schedule {
+        self.schedule_by(call, usize::min)
+    }
+
+    /// `chunk` gets the units of a block, and the most that a round can take.
+    #[inline(always)]
+    fn schedule_by(&self, call: &Call, chunk: impl FnOnce(usize, usize) -> usize) -> Schedule {
         let (count, unit_bytes, partial_bytes) = if call.kind.reduces() {
             (call.count, call.data_type.size(), call.data_type.partial_size())
         } else {
             (call.block_bytes(), 1, 1)
         };
         let align = self.limits.align_bytes >> unit_bytes.trailing_zeros();
-        let lag = if self.pipelined { self.hops as usize } else { 0 };
-        let mut schedule =
-            Schedule { count, chunk: align, rounds: 1, align, unit_bytes, partial_bytes, lag };
+        let mut schedule = Schedule {
+            count,
+            chunk: align,
+            rounds: 1,
+            align,
+            unit_bytes,
+            partial_bytes,
+            lag: self.lag(),
+            scratch_rounds: 1,
+            scratch_units: align,
+            scratch_from: 0,
+        };
         if count > align {
-            let widest = if self.widens { partial_bytes } else { unit_bytes };
-            let rounds =
-                count.div_ceil(self.widest_chunk(widest, align, lag)).next_multiple_of(workers);
-            schedule.chunk = count.div_ceil(rounds).next_multiple_of(align);
+            let widest = self.widest_chunk([unit_bytes, partial_bytes], align);
+            schedule.chunk = chunk(count, widest).next_multiple_of(align);
             schedule.rounds = count.div_ceil(schedule.chunk);
+        }
+        if let Some(scratch @ Scratch { from, shares, .. }) = self.scratch {
+            let share = schedule.chunk.div_ceil(shares as usize).next_multiple_of(align);
+            schedule.scratch_units = share + slack(shares, align);
+            (schedule.scratch_rounds, schedule.scratch_from) = (self.scratch_rounds(scratch), from);
         }
         schedule
     }
 
-    /// In units, each of which takes `bytes` in a message.
-    pub(crate) fn widest_chunk(&self, bytes: usize, align: usize, lag: usize) -> usize {
-        let Limits { message_bytes, round_bytes, scratch_bytes, .. } = self.limits;
-        let shift = bytes.trailing_zeros();
+    /// Where in a chunk the part starts that its scratch holds, as a bound of a [`Span`].
+    pub fn scratch_from(&self) -> u32 {
+        self.scratch.map_or(0, |scratch| scratch.from)
+    }
+
+    fn lag(&self) -> usize {
+        if self.pipelined { self.hops as usize } else { 0 }
+    }
+
+    fn scratch_rounds(&self, scratch: Scratch) -> usize {
+        scratch.rounds.map_or(self.lag() + 1, |rounds| rounds as usize)
+    }
+
+    /// In units, given the bytes that one takes as an element and as a partial result.
+    pub(crate) fn widest_chunk(&self, [element, partial]: [usize; 2], align: usize) -> usize {
+        let Limits { message_bytes, network_partial_bytes, round_bytes, scratch_bytes, .. } =
+            self.limits;
         let whole = |units: usize| units & !(align - 1);
-        // Shares that are no power of two are rounded, so one may be a cut longer than its due.
-        let slack = if self.shares.is_power_of_two() { 0 } else { align };
-        let mut chunk = (whole(message_bytes >> shift) - slack) * self.shares as usize;
-        chunk = chunk.min((round_bytes >> shift) / self.volume as usize);
-        if self.uses_scratch {
-            chunk = chunk.min((scratch_bytes >> shift) / (lag + 1));
+        let of_shares = |bytes: usize, unit: usize, shares: u32| {
+            let share = whole(bytes >> unit.trailing_zeros()).saturating_sub(slack(shares, align));
+            share * shares as usize
+        };
+        let widest = if self.widens { partial } else { element };
+        let mut chunk = match self.maps_partials {
+            true => of_shares(message_bytes, widest, self.shares),
+            false => of_shares(message_bytes, element, self.shares).min(of_shares(
+                network_partial_bytes,
+                widest,
+                self.shares,
+            )),
+        };
+        chunk = chunk.min((round_bytes >> widest.trailing_zeros()) / self.volume as usize);
+        if let Some(scratch) = self.scratch {
+            let bytes = scratch_bytes / self.scratch_rounds(scratch);
+            chunk = chunk.min(of_shares(bytes, widest, scratch.shares));
         }
         whole(chunk).max(align)
     }
@@ -122,8 +195,11 @@ impl Schedule {
             }
         };
         let (from, to) = (cut(span.from), cut(span.to));
-        let in_flight = if round <= self.lag { round } else { round % (self.lag + 1) };
-        Extent { start: base + from, len: to - from, scratch_start: in_flight * self.chunk + from }
+        let slot = if round < self.scratch_rounds { round } else { round % self.scratch_rounds };
+        let within =
+            if self.scratch_from == 0 { from } else { from.wrapping_sub(cut(self.scratch_from)) };
+        let scratch_start = (slot * self.scratch_units).wrapping_add(within);
+        Extent { start: base + from, len: to - from, scratch_start }
     }
 
     /// Bytes in a unit of this form.
@@ -143,9 +219,9 @@ impl Schedule {
         start.wrapping_mul(self.unit_bytes)
     }
 
-    /// The scratch needed if the plan has any: a chunk of partial results per round in flight.
+    /// The scratch needed if the plan has any.
     #[inline]
     pub fn scratch_bytes(&self) -> usize {
-        self.rounds.min(self.lag + 1) * self.chunk * self.partial_bytes
+        self.rounds.min(self.scratch_rounds) * self.scratch_units * self.partial_bytes
     }
 }

@@ -53,7 +53,8 @@ impl Topology {
         self.domains.iter().any(|ranks| ranks.windows(2).any(|pair| pair[0] + 1 != pair[1]))
     }
 
-    pub(crate) fn largest_domain(&self) -> u32 {
+    /// The most ranks that any domain has.
+    pub fn largest_domain(&self) -> u32 {
         self.domains.iter().map(Vec::len).max().unwrap_or(0) as u32
     }
 }

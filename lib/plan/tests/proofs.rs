@@ -12,7 +12,13 @@ const TRIAL: Trial =
 /// Limits so tight that a short call takes several rounds and fills every queue.
 fn limits(ranks: u32) -> Limits {
     let round_bytes = 64 * ranks.next_power_of_two() as usize;
-    Limits { message_bytes: 64, round_bytes, scratch_bytes: 8 * round_bytes, align_bytes: 8 }
+    Limits {
+        message_bytes: 64,
+        network_partial_bytes: 96,
+        round_bytes,
+        scratch_bytes: 8 * round_bytes,
+        align_bytes: 8,
+    }
 }
 
 fn plans(algorithm: Algorithm, request: Request, topology: &Topology, limits: Limits) -> Vec<Plan> {
@@ -33,7 +39,12 @@ fn prove_all(domain_of: impl Fn(u32, u32) -> u32) {
         let topology = placed(ranks, |rank| domain_of(rank, ranks));
         // An uneven call has the plan of an even one, which is proved for every number of ranks.
         for kind in Kind::ALL.into_iter().filter(|kind| !kind.is_uneven() || ranks <= 17) {
-            for (index, algorithm) in (0..).zip(Algorithm::candidates(kind, &topology, 64)) {
+            let on_the_host = Algorithm::candidates(kind, &topology, 64);
+            let mut on_channels = Algorithm::across_hosts(kind, &topology, 16);
+            on_channels.retain(|it| topology.domains().len() > 1 && !on_the_host.contains(it));
+            for (index, &algorithm) in (0..).zip(on_the_host.iter().chain(&on_channels)) {
+                let runs_on_the_host = on_the_host.contains(&algorithm);
+                let algorithm = algorithm.for_channel(kind, (ranks * 7 + index * 3) % 16);
                 let root = if kind.has_root() { (ranks * 5 / 7 + index) % ranks } else { 0 };
                 let request = Request {
                     kind,
@@ -44,6 +55,7 @@ fn prove_all(domain_of: impl Fn(u32, u32) -> u32) {
                 // Five rounds and a short one, where a round is as long as the limits allow.
                 let chunk = plans[0].schedule(&call(kind, 1 << 20, DataType::Bfloat16)).chunk;
                 for (links, flip) in [(Links::Host, false), (Links::Device, true)] {
+                    let links = if runs_on_the_host { links } else { Links::Device };
                     let count =
                         if flip && ranks % 4 == 1 { ranks as usize % 7 } else { 5 * chunk + 3 };
                     let (in_place, zero_copy) = (flip == (ranks % 2 == 0), flip == (ranks % 4 < 2));
@@ -85,7 +97,7 @@ fn scattered_and_uneven_domains() {
 
 #[test]
 fn a_thousand_ranks() {
-    let limits = Limits { message_bytes: 4096, ..limits(1024) };
+    let limits = Limits { message_bytes: 4096, network_partial_bytes: 4096, ..limits(1024) };
     for topology in [placed(1024, |rank| rank / 8), placed(1000, |rank| rank / 6)] {
         for (kind, algorithm, count) in [
             (Kind::AllReduce, Algorithm::Tree { radix: 8 }, 3),

@@ -107,11 +107,11 @@ pub(crate) fn wake_peer(
 }
 
 /// Wakes the threads that wait on a worker. It does not keep the worker alive.
-pub(crate) struct Waker(Weak<Alarm>);
+pub struct Waker(Weak<Alarm>);
 
 impl Waker {
     /// Makes each of them look again, and see what the caller did before this call.
-    pub(crate) fn wake(&self) {
+    pub fn wake(&self) {
         if let Some(alarm) = self.0.upgrade() {
             alarm.ring();
         }

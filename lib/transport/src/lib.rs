@@ -26,6 +26,7 @@ mod verdict;
 mod waiter;
 mod worker;
 
+pub use alarm::Waker;
 pub use message::{Envelope, Header, MAX_MESSAGE, Message, Payload, Token};
 pub use rdma::RdmaSurvey;
 pub use region::{Region, Slice};

@@ -84,6 +84,7 @@ pub(crate) struct Values {
     pub(crate) comm_id: Option<String>,
     pub(crate) interfaces: Option<InterfaceFilter>,
     pub(crate) family: Option<Family>,
+    pub(crate) socket_threads: Option<u32>,
     pub(crate) host_id: Option<String>,
     pub(crate) shm_disable: Option<bool>,
     pub(crate) p2p_disable: Option<bool>,
@@ -295,6 +296,15 @@ pub static TABLE: &[Setting] = &[
         default: "both",
         purpose: "Uses only IPv4 or only IPv6.",
         read: Text(|to, text| set(&mut to.family, value::family(text))),
+    },
+    Setting {
+        name: "NCCL_SOCKET_NTHREADS",
+        choices: "a number from 1 to 16",
+        default: "as many as have a core to spare",
+        purpose: "The threads, each with sockets of its own, that move a rank's GPU data over TCP. At most 4 are used.",
+        read: Text(|to, text| {
+            set(&mut to.socket_threads, text.parse().ok().filter(|it| (1..=16).contains(it)))
+        }),
     },
     Setting {
         name: "NCCL_HOSTID",

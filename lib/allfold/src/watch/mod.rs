@@ -269,7 +269,9 @@ impl Age {
         // The host's executor knows when a link has run dry. A kernel or a wait for signals cannot.
         let is_draining = match (call.is_one_sided(), call.memory()) {
             (true, memory) => state.one_sided().is_draining(peer, memory),
-            (false, Memory::Device) => bootstrap.is_draining(peer, TrafficClass::Device),
+            (false, Memory::Device) => {
+                TrafficClass::DEVICE.into_iter().any(|class| bootstrap.is_draining(peer, class))
+            }
             (false, Memory::Host) => return,
         };
         self.peer_left.take_if(|_| is_draining);

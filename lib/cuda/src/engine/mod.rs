@@ -86,7 +86,7 @@ impl Engine {
         let (tenant, service) = Tenant::new(&gpu)?;
         let kernels = Kernels::get(&gpu, config.kernels.as_deref())?;
         let mapper = Mapper::start(&gpu, bootstrap);
-        let fabric = Fabric::build(&mapper, &agreement, &kernels, &service)?;
+        let fabric = Fabric::build(&mapper, &agreement, &kernels, &service, config)?;
         let status = Arc::new(StatusPage::new(
             &gpu,
             bootstrap.rank(),
@@ -287,7 +287,7 @@ impl Engine {
         let Parts { bootstrap, fabric, recorder, mapper, .. } = &*self.parts;
         recorder.tally(mapper, |peer| match &fabric.proxy {
             Some(proxy) if bootstrap.peer(peer).host != bootstrap.peer(bootstrap.rank()).host => {
-                proxy.traffic.link(peer)
+                proxy.link(peer)
             }
             _ if fabric.medium == Medium::Host => "shm",
             _ => "p2p",

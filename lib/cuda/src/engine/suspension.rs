@@ -126,9 +126,10 @@ impl Parts {
     /// For the mailboxes and buffers in host memory.
     fn set_pinned(&self, pinned: bool) -> Result<()> {
         let mailboxes = self.fabric.regions.iter().filter_map(Region::pinned);
-        let proxied = self.fabric.proxy.iter().flat_map(|proxy| &proxy.pinned);
+
         let rings = self.relay_rings.get().map(|rings| &rings.0);
-        mailboxes.chain(proxied).chain(rings).try_for_each(|it| it.set_pinned(pinned))?;
+        mailboxes.chain(rings).try_for_each(|it| it.set_pinned(pinned))?;
+        self.fabric.proxy.iter().try_for_each(|proxy| proxy.set_pinned(pinned))?;
         self.mapper.run_now(move |mapped| {
             mapped.values().filter_map(Region::pinned).try_for_each(|it| it.set_pinned(pinned))
         })

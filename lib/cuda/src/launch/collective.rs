@@ -6,7 +6,8 @@ use allfold_fold::{DataType, Operator};
 use allfold_plan::{Call, Fingerprint, Kind, Memory};
 use bytemuck::Zeroable;
 
-use super::cut::Cut;
+use super::cut::{Cut, Dealing};
+use super::planning::Planning;
 use super::{Demand, Launcher, reduction_of};
 use crate::Result;
 use crate::layout::{
@@ -34,9 +35,23 @@ impl Launcher {
     pub(super) unsafe fn launch_plan(&mut self, call: &Call, target: Target) -> Result<()> {
         let (rig, geometry) = (&self.rig, self.rig.geometry);
         let (rank, ranks) = (rig.context.rank, rig.context.ranks);
-        let plan = self.planners[call.kind as usize].plan(call);
+        let deal;
         // SAFETY: the caller's promise.
-        let cut = unsafe { Cut::new(call, plan, rank, &geometry) };
+        let cut_by = |dealing| unsafe { Cut::new(call, dealing, rank, &geometry) };
+        let (plans, cut) = match &mut self.planning {
+            Planning::OneHost(planners) => {
+                let plan = planners[call.kind as usize].plan(call);
+                (std::slice::from_ref(plan), cut_by(Dealing::BySize(plan)))
+            }
+            Planning::Networked(networked) => {
+                deal = networked.planner.deal(call);
+                let cut = cut_by(Dealing::Planned(&deal));
+                networked.serve(&deal, &cut.schedule, (cut.channels, cut.chunk_bytes))?;
+                networked.connector.summon(cut.channels, target.capture.is_some());
+                (&deal.plans[..], cut)
+            }
+        };
+        let plan = &plans[0];
         let Cut { schedule, channels, bytes, spans, .. } = cut;
         let (uneven, folded_ranks) = (call.kind.is_uneven(), call.folded_ranks(rank, ranks));
 
@@ -74,7 +89,7 @@ impl Launcher {
         let admit = || rig.admission.admit(target, Demand::Collective(blocks));
         let admitted = turn_barrier.is_none().then(admit).transpose()?;
         self.order.before(rig, SEQUENCE_COLLECTIVE, target)?;
-        let program = self.programs.place(&rig.gpu, plan, call, multicasts, target)?;
+        let program = self.programs.place(&rig.gpu, plans, call, multicasts, target)?;
         let mut arguments = Collective {
             context,
             reduction: reduction_of(call),
@@ -101,7 +116,9 @@ impl Launcher {
             ticket: 0,
             zero_copy_launch,
             folded_ranks,
-            unused: 0,
+            scratch_rounds: schedule.scratch_rounds as u32,
+            scratch_units: schedule.scratch_units as u32,
+            program_stride: if plans.len() > 1 { program.operands } else { 0 },
         };
         // The flat fold can follow a misaligned output of two ranks.
         let is_skewed =

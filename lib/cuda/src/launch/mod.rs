@@ -8,6 +8,7 @@ mod group;
 mod one_shot;
 mod one_sided;
 mod order;
+mod planning;
 mod point_to_point;
 mod program;
 mod table;
@@ -17,7 +18,7 @@ use std::sync::Arc;
 
 use allfold_bootstrap::Bootstrap;
 use allfold_fold::DataType;
-use allfold_plan::{Call, Kernel, Kind, Planner, Scalar, Topology};
+use allfold_plan::{Call, Kernel, Scalar};
 use bytemuck::Zeroable;
 
 pub(crate) use self::admission::Claim;
@@ -25,10 +26,11 @@ use self::admission::{Admission, Demand};
 pub(crate) use self::group::launch_group;
 pub use self::one_sided::{Put, PutTarget};
 use self::order::Order;
+use self::planning::Planning;
 use self::program::Programs;
 use self::table::Tables;
 use crate::agreement::Agreement;
-use crate::fabric::{Fabric, Medium};
+use crate::fabric::Fabric;
 use crate::geometry::{Geometry, Mode};
 use crate::kernels::{Arguments, Kernels};
 use crate::layout::{
@@ -37,6 +39,7 @@ use crate::layout::{
 };
 use crate::memory::{Pinned, Region};
 use crate::pace::Pace;
+use crate::proxy::Proxy;
 use crate::spares::SideStream;
 use crate::stream::{Event, OwnStream, Target};
 use crate::zero_copy::ZeroCopy;
@@ -70,8 +73,7 @@ impl Rig {
 pub(crate) struct Launcher {
     rig: Rig,
     order: Order,
-    /// By kind, since the kinds differ in how large their messages are best.
-    planners: [Planner; Kind::ALL.len()],
+    planning: Planning,
     programs: Programs,
     /// Where each peer's packets arrive, and where ours go.
     packets: [Endpoint; layout::WAYS as usize],
@@ -103,27 +105,21 @@ impl Launcher {
         status: &Pinned,
     ) -> Result<Self> {
         let (rank, ranks, geometry) = (bootstrap.rank(), bootstrap.size(), agreement.geometry);
-        let sequences = layout::sequence_index(ranks - 1, layout::SEQUENCE_RECEIVE) as usize + 1;
-        let mut end = 0;
-        let mut carve = |bytes: usize| {
-            let start = end;
-            end += bytes.next_multiple_of(256);
-            start as u64
-        };
-        let state = carve(size_of::<State>() + 4 * sequences);
-        let endpoints = carve(ranks as usize * (size_of::<Endpoint>() + size_of::<Traffic>()));
-        let signals = carve(ranks as usize * size_of::<Signals>());
-        let counters = carve(2 * (ranks * geometry.queues()) as usize * size_of::<Counters>());
-        let programs = carve(Programs::bytes(ranks));
-        let scratch = carve((geometry.channels * geometry.scratch_bytes) as usize);
-        let private = Region::private(gpu, end, agreement.virtual_memory)?;
+        let [state, endpoints, signals, counters, programs, scratch, end] =
+            private_layout(&geometry);
+        let private = Region::private(gpu, end as usize, agreement.virtual_memory)?;
         let base = private.address;
         // SAFETY: the ranges lie in the new allocation.
         unsafe {
             service.fill(base, programs as usize, 0)?;
             service.write(base + endpoints, bytemuck::cast_slice(&fabric.endpoints))?;
         }
+        let (directory, stripes, doorbell_bytes) =
+            fabric.proxy.as_ref().map_or((0, 0, 0), Proxy::directory);
         let context = Context {
+            directory,
+            stripes,
+            doorbell_bytes,
             state: base + state,
             status: status.address,
             endpoints: base + endpoints,
@@ -134,14 +130,10 @@ impl Launcher {
             flags: if geometry.mode == Mode::Networked { PROXIED } else { 0 },
         };
         let admission = Admission::new(gpu, agreement.claim);
-        let topology = Topology::new((0..ranks).map(|rank| bootstrap.peer(rank).host));
-        let maps_peers = fabric.medium != Medium::Host;
         Ok(Self {
-            order: Order::new(gpu, sequences)?,
-            planners: Kind::ALL.map(|kind| {
-                Planner::new(rank, topology.clone(), geometry.profile(kind, maps_peers))
-            }),
-            programs: Programs::new(gpu, ranks, base + programs)?,
+            order: Order::new(gpu, sequences(ranks))?,
+            planning: Planning::new(bootstrap, &geometry, fabric),
+            programs: Programs::new(gpu, base + programs, agreement.virtual_memory)?,
             packets: std::array::from_fn(|peer| {
                 let endpoint = fabric.endpoints.get(peer).copied().unwrap_or(Endpoint::zeroed());
                 let start = u64::from(geometry.packets());
@@ -208,7 +200,7 @@ impl Launcher {
             if call.kind.is_point_to_point() {
                 return self.launch_point_to_point(&mut [*call], target);
             }
-            match self.planners[call.kind as usize].lowering(call) {
+            match self.planning.lowering(call) {
                 Some(it) if it.kernel == Kernel::OneShot => self.launch_one_shot(call, it, target),
                 Some(it) => self.launch_two_shot(call, it, target),
                 None => self.launch_plan(call, target),
@@ -238,7 +230,7 @@ impl Launcher {
     }
 
     pub(crate) fn estimate(&mut self, call: &Call) -> f64 {
-        LAUNCH_NANOSECONDS + self.planners[call.kind as usize].estimate(call)
+        LAUNCH_NANOSECONDS + self.planning.estimate(call)
     }
 
     pub(crate) fn has_graphs(&self) -> bool {
@@ -248,6 +240,30 @@ impl Launcher {
     pub(crate) fn is_idle(&mut self) -> Result<bool> {
         self.order.is_idle(&self.rig)
     }
+}
+
+fn sequences(ranks: u32) -> usize {
+    layout::sequence_index(ranks - 1, layout::SEQUENCE_RECEIVE) as usize + 1
+}
+
+/// Where the state, endpoints, signals, counters, programs and scratch start in a launcher's device
+/// memory, and where that ends.
+fn private_layout(geometry: &Geometry) -> [u64; 7] {
+    let (ranks, mut end) = (geometry.ranks as usize, 0);
+    let sizes = [
+        size_of::<State>() + 4 * sequences(geometry.ranks),
+        ranks * (size_of::<Endpoint>() + size_of::<Traffic>()),
+        ranks * size_of::<Signals>(),
+        2 * ranks * geometry.queues() as usize * size_of::<Counters>(),
+        program::ARENA_BYTES,
+        (geometry.channels * geometry.scratch_bytes) as usize,
+        0,
+    ];
+    sizes.map(|bytes| {
+        let start = end;
+        end += bytes.next_multiple_of(256) as u64;
+        start
+    })
 }
 
 fn reduction_of(call: &Call) -> layout::Reduction {

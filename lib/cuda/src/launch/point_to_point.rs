@@ -5,16 +5,19 @@ use bytemuck::Zeroable;
 
 use super::{Demand, Launcher};
 use crate::Result;
-use crate::geometry::Geometry;
+use crate::geometry::{Geometry, NETWORK_MESSAGE};
 use crate::layout::{
     BLOCK_TEAMS, GROUP_OPERATIONS, LongPointToPointGroup, PointToPoint, PointToPointGroup, Route,
     SEQUENCE_RECEIVE, SEQUENCE_SEND, TEAM_THREADS, sequence_index,
 };
+use crate::proxy::{Connector, Need};
 use crate::status::words_of;
 use crate::stream::Target;
 
 /// A channel with less than this to move costs more in waits than it saves.
 const CHANNEL_BYTES: usize = 4 << 10;
+/// Between hosts, every channel adds network messages too.
+const REMOTE_CHANNEL_BYTES: usize = 128 << 10;
 /// A team describes each item that it minds in two of its entries.
 const BLOCK_ITEMS: u32 = BLOCK_TEAMS * TEAM_THREADS / 2;
 
@@ -25,14 +28,16 @@ fn sequence_of(call: &Call) -> u32 {
     )
 }
 
-fn operation_of(call: &Call, geometry: &Geometry) -> PointToPoint {
+fn operation_of(call: &Call, geometry: &Geometry, is_remote: bool) -> PointToPoint {
     let bytes = call.block_bytes();
-    let channels =
-        bytes.div_ceil(CHANNEL_BYTES).clamp(1, geometry.point_to_point_channels as usize);
-    let messages = bytes
-        .div_ceil(geometry.point_to_point_slot_bytes as usize)
-        .max(1)
-        .next_multiple_of(channels);
+    let (least, channels, slot_bytes) = match is_remote {
+        true => (REMOTE_CHANNEL_BYTES, geometry.remote_channels, NETWORK_MESSAGE),
+        false => {
+            (CHANNEL_BYTES, geometry.point_to_point_channels, geometry.point_to_point_slot_bytes)
+        }
+    };
+    let channels = bytes.div_ceil(least).clamp(1, channels as usize);
+    let messages = bytes.div_ceil(slot_bytes as usize).max(1).next_multiple_of(channels);
     let chunk = bytes.div_ceil(messages).max(1).next_multiple_of(128);
     PointToPoint {
         buffer: if call.kind == Kind::Send { call.input as u64 } else { call.output as u64 },
@@ -48,11 +53,12 @@ fn describe(
     calls: &[Call],
     rank: u32,
     geometry: &Geometry,
+    is_remote: impl Fn(u32) -> bool,
     routes: &mut [Route],
     operations: &mut [PointToPoint],
 ) -> (usize, u32) {
     for (operation, call) in operations.iter_mut().zip(calls) {
-        *operation = operation_of(call, geometry);
+        *operation = operation_of(call, geometry, is_remote(call.rank));
     }
     let (mut count, mut items, mut first_operation) = (0, 0, 0);
     for calls in calls.chunk_by(|a, b| sequence_of(a) == sequence_of(b)) {
@@ -71,6 +77,32 @@ fn describe(
         (count, first_operation) = (count + 1, first_operation + calls.len());
     }
     (count, items)
+}
+
+/// Gives the calls' queues to other hosts their buffers, and has the proxy expect them.
+fn connect(
+    connector: &mut Connector,
+    calls: &[Call],
+    operations: &[PointToPoint],
+    first_queue: u32,
+    target: Target,
+) -> Result<()> {
+    let remote = calls.iter().zip(operations).filter(|(call, _)| connector.is_remote(call.rank));
+    let of_call = |(call, operation): (&Call, &PointToPoint)| {
+        let (peer, sends, bytes) = (call.rank, call.kind == Kind::Send, operation.chunk as usize);
+        (0..operation.channels).map(move |channel| Need {
+            peer,
+            queue: first_queue + channel,
+            channel,
+            sends,
+            bytes,
+        })
+    };
+    let needs: Vec<_> = remote.flat_map(of_call).collect();
+    connector.provide(&needs)?;
+    let channels = needs.iter().map(|need| need.channel + 1).max().unwrap_or(0);
+    connector.summon(channels, target.capture.is_some());
+    Ok(())
 }
 
 impl Launcher {
@@ -106,7 +138,13 @@ impl Launcher {
             Some((routes, operations)) => (&mut routes[..], &mut operations[..]),
             None => (&mut arguments.routes[..], &mut arguments.operations[..]),
         };
-        let (count, items) = describe(calls, rig.context.rank, geometry, routes, operations);
+        let mut connector = self.planning.connector();
+        let is_remote = |peer| connector.as_ref().is_some_and(|it| it.is_remote(peer));
+        let (count, items) =
+            describe(calls, rig.context.rank, geometry, is_remote, routes, operations);
+        if let Some(connector) = &mut connector {
+            connect(connector, calls, operations, arguments.first_queue, target)?;
+        }
         (arguments.route_count, arguments.items) = (count as u32, items);
         let routes = &long.as_ref().map_or(&arguments.routes[..], |(routes, _)| routes)[..count];
         let sequence = |route: &Route| sequence_of(&calls[route.first_operation as usize]);
@@ -150,7 +188,7 @@ mod tests {
 
     #[test]
     fn a_route_has_the_items_of_its_widest_point_to_point_and_a_send_to_oneself_none() {
-        let geometry = Geometry::new(Mode::Concurrent, 2, 132, u32::MAX);
+        let geometry = Geometry::new(Mode::Concurrent, [2, 2], 132, u32::MAX);
         let wide = 3 * CHANNEL_BYTES;
         let calls = [
             call(Kind::Send, 0, wide),
@@ -160,17 +198,17 @@ mod tests {
             call(Kind::Receive, 1, 0),
         ];
         let (mut routes, mut operations) = ([Route::zeroed(); 4], [PointToPoint::zeroed(); 5]);
-        assert_eq!(describe(&calls, 0, &geometry, &mut routes, &mut operations), (4, 7));
+        assert_eq!(describe(&calls, 0, &geometry, |_| false, &mut routes, &mut operations), (4, 7));
         let routes = routes.map(|it| (it.peer, it.first_item, it.first_operation, it.shape));
         assert_eq!(routes, [(0, 0, 0, 3), (0, 0, 1, 2), (1, 3, 2, 5), (1, 6, 4, 2)]);
     }
 
     #[test]
     fn every_channel_of_a_point_to_point_has_a_message_that_fits_its_slot() {
-        let geometry = Geometry::new(Mode::Concurrent, 3, 132, u32::MAX);
+        let geometry = Geometry::new(Mode::Concurrent, [3, 3], 132, u32::MAX);
         for bytes in (0..40).flat_map(|power| [(1 << power) - 1, 1 << power, 3 << power]) {
             let PointToPoint { chunk, channels, .. } =
-                operation_of(&call(Kind::Send, 1, bytes), &geometry);
+                operation_of(&call(Kind::Send, 1, bytes), &geometry, false);
             assert!(
                 chunk <= geometry.point_to_point_slot_bytes
                     && channels <= geometry.point_to_point_channels

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::iter::repeat;
 use std::sync::Arc;
 
 use allfold_fold::{Form, Output};
@@ -12,7 +13,7 @@ use crate::layout::{
     ACTION_COPY, ACTION_FOLD, FOLD_DEPTH, Operand, PLACE_INPUT, PLACE_MULTICAST_BUFFER,
     PLACE_OUTPUT, PLACE_PEER, PLACE_SCRATCH, TEAM_THREADS,
 };
-use crate::memory::Pinned;
+use crate::memory::{Pinned, Region};
 use crate::stream::Target;
 use crate::{Error, Gpu, Result};
 
@@ -20,11 +21,13 @@ use crate::{Error, Gpu, Result};
 #[derive(Clone, Copy)]
 pub(super) struct Program {
     pub address: u64,
+    /// For one channel.
     pub operands: u32,
     pub first_batch: u32,
     /// The most sources of any fold, if those of each have one level and one width.
     pub alike_sources: Option<u32>,
-    on_device: bool,
+    /// Its twin and the bytes of that, until they have been copied to the device.
+    uncopied: Option<(u64, usize)>,
 }
 
 /// What a program depends on besides its plan.
@@ -38,39 +41,38 @@ struct Variant {
     uneven: bool,
 }
 
-/// An arena on the device, and its twin on the host that copies come from. Neither is ever
-/// reallocated or overwritten, since graphs may refer to both.
-pub(super) struct Programs {
+/// The size of an arena, unless one program needs more.
+pub(super) const ARENA_BYTES: usize = 256 << 10;
+
+/// Room on the device, and its twin on the host that copies come from. Neither is ever freed or
+/// overwritten, since graphs may refer to both.
+struct Arena {
     device: u64,
     host: Pinned,
-    capacity: usize,
     used: usize,
-    /// By the plan's address, which the planner keeps.
-    known: HashMap<(usize, Variant), Program>,
+    /// The first arena is part of the launcher's memory.
+    _memory: Option<Region>,
+}
+
+pub(super) struct Programs {
+    arenas: Vec<Arena>,
+    virtual_memory: bool,
+    /// By the first plan's address, which the planner keeps, and the number of plans.
+    known: HashMap<(usize, usize, Variant), Program>,
 }
 
 impl Programs {
-    /// Room for every plan that a rank can be asked for, with every root.
-    pub(super) fn bytes(ranks: u32) -> usize {
-        (128 << 10) + (32 << 10) * ranks as usize
+    /// `device` has room for the first arena.
+    pub(super) fn new(gpu: &Gpu, device: u64, virtual_memory: bool) -> Result<Self> {
+        let first = Arena { device, host: Pinned::new(gpu, ARENA_BYTES)?, used: 0, _memory: None };
+        Ok(Self { arenas: vec![first], virtual_memory, known: HashMap::new() })
     }
 
-    pub(super) fn new(gpu: &Gpu, ranks: u32, device: u64) -> Result<Self> {
-        let capacity = Self::bytes(ranks);
-        Ok(Self {
-            device,
-            host: Pinned::new(gpu, capacity)?,
-            capacity,
-            used: 0,
-            known: HashMap::new(),
-        })
-    }
-
-    /// The plan's program, which is there when `target` gets to it.
+    /// The program of one plan, or of one for each channel. It is there when `target` gets to it.
     pub(super) fn place(
         &mut self,
         gpu: &Gpu,
-        plan: &Arc<Plan>,
+        plans: &[Arc<Plan>],
         call: &Call,
         multicasts: bool,
         target: Target,
@@ -82,59 +84,81 @@ impl Programs {
             multicasts,
             uneven: call.kind.is_uneven(),
         };
-        let program = match self.known.entry((Arc::as_ptr(plan) as usize, variant)) {
+        let program = match self.known.entry((Arc::as_ptr(&plans[0]).addr(), plans.len(), variant))
+        {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let operands = compile(plan, variant)?;
+                let operands = compile_alike(plans, variant)?;
+                let (kind, bytes, algorithm) = (call.kind, call.block_bytes(), plans[0].algorithm);
+                tracing::debug!("{kind} of {bytes} bytes on the GPU: {algorithm}");
                 let bytes: &[u8] = bytemuck::cast_slice(&operands);
-                if self.used + bytes.len() > self.capacity {
-                    return Err(Error::Refused(
-                        "this communicator's GPU has no room for another plan".into(),
-                    ));
-                }
-                tracing::debug!(
-                    "{} of {} bytes on the GPU: {}",
-                    call.kind,
-                    call.block_bytes(),
-                    plan.algorithm
-                );
-                // SAFETY: no copy has been queued from this part of the arena.
-                unsafe { self.host.write(self.used, bytes) };
-                let address = self.device + self.used as u64;
-                self.used += bytes.len();
-                let (operands, first_batch) = (operands.len() as u32, operands[0].batch.into());
-                let mut folds = plan.steps.iter().filter(|step| step.action != Action::Copy);
+                let (address, twin) = store(&mut self.arenas, gpu, bytes, self.virtual_memory)?;
+                let steps = plans.iter().flat_map(|plan| &plan.steps);
+                let mut folds = steps.filter(|step| step.action != Action::Copy);
                 let alike_sources = folds.try_fold(0, |most, step| {
                     is_alike(step, variant).then(|| most.max(step.sources.len() as u32))
                 });
                 unknown.insert(Program {
                     address,
-                    operands,
-                    first_batch,
+                    operands: (operands.len() / plans.len()) as u32,
+                    first_batch: operands[0].batch.into(),
                     alike_sources,
-                    on_device: false,
+                    uncopied: Some((twin, bytes.len())),
                 })
             }
         };
-        if !program.on_device {
-            let twin = self.host.address + (program.address - self.device);
+        if let Some((twin, bytes)) = program.uncopied {
             // SAFETY: both ranges live as long as the communicator.
-            unsafe {
-                target.copy(
-                    gpu,
-                    program.address,
-                    twin,
-                    program.operands as usize * size_of::<Operand>(),
-                )
-            }?;
+            unsafe { target.copy(gpu, program.address, twin, bytes) }?;
             // A graph may never run, so it copies for itself alone.
-            program.on_device = target.capture.is_none();
+            program.uncopied.take_if(|_| target.capture.is_none());
         }
         Ok(*program)
     }
 }
 
-fn compile(plan: &Plan, mut variant: Variant) -> Result<Vec<Operand>> {
+/// Writes a program into a twin, and gives its addresses on the device and there.
+fn store(
+    arenas: &mut Vec<Arena>,
+    gpu: &Gpu,
+    bytes: &[u8],
+    virtual_memory: bool,
+) -> Result<(u64, u64)> {
+    let fits = |arena: &Arena| arena.used + bytes.len() <= arena.host.len();
+    if !arenas.iter().any(fits) {
+        let host = Pinned::new(gpu, bytes.len().max(8 * ARENA_BYTES))?;
+        let memory = Region::private(gpu, host.len(), virtual_memory)?;
+        arenas.push(Arena { device: memory.address, host, used: 0, _memory: Some(memory) });
+    }
+    let arena = arenas.iter_mut().find(|arena| fits(arena)).expect("one has room");
+    // SAFETY: no copy has been queued from this part of the arena.
+    unsafe { arena.host.write(arena.used, bytes) };
+    let offset = arena.used as u64;
+    arena.used += bytes.len();
+    Ok((arena.device + offset, arena.host.address + offset))
+}
+
+/// The plans' programs one after another, padded so that all have batches of the same sizes.
+fn compile_alike(plans: &[Arc<Plan>], variant: Variant) -> Result<Vec<Operand>> {
+    let programs = plans.iter().map(|plan| compile(plan, variant)).collect::<Result<Vec<_>>>()?;
+    let mut sizes = vec![0; programs.iter().map(Vec::len).max().unwrap_or(0)];
+    for batches in &programs {
+        sizes.iter_mut().zip(batches).for_each(|(size, batch)| *size = batch.len().max(*size));
+    }
+    // A copy of no bytes to nowhere.
+    let padding = Operand { sources: 1, place: PLACE_INPUT as u8, ..Operand::zeroed() };
+    let mut operands = Vec::new();
+    for batches in programs {
+        for (batch, &size) in batches.into_iter().chain(repeat(Vec::new())).zip(&sizes) {
+            let padded = batch.into_iter().chain(repeat(padding)).take(size);
+            operands.extend(padded.map(|operand| Operand { batch: size as u16, ..operand }));
+        }
+    }
+    Ok(operands)
+}
+
+/// The operands of each batch.
+fn compile(plan: &Plan, mut variant: Variant) -> Result<Vec<Vec<Operand>>> {
     if plan.steps.iter().any(|step| depth_of(step) > FOLD_DEPTH) {
         let text = "the hosts' shares of the ranks are too irregular for a fold on the GPU";
         return Err(Error::Refused(text.into()));
@@ -142,21 +166,21 @@ fn compile(plan: &Plan, mut variant: Variant) -> Result<Vec<Operand>> {
     let mut program = Vec::new();
     // One operand is kept for the multicast buffer.
     for batch in plan.batches(TEAM_THREADS as usize - 1) {
-        let start = program.len();
+        let mut operands = Vec::new();
         for step in &plan.steps[batch] {
             let readers = step.destinations.iter().filter_map(|place| place.peer()).count();
             // The multicast buffer has room for one step's messages.
             let multicasts = readers > 1 && std::mem::take(&mut variant.multicasts);
-            program.extend(operands_of(plan, step, Variant { multicasts, ..variant }));
+            operands.extend(operands_of(plan, step, Variant { multicasts, ..variant }));
         }
-        let size = program.len() - start;
+        let size = operands.len();
         if size > TEAM_THREADS as usize {
             let (most, needed) = (TEAM_THREADS - 1, size - 1);
             return Err(Error::Refused(format!(
                 "a step on the GPU can join {most} ranks or hosts, and this call needs {needed}"
             )));
         }
-        program[start..].iter_mut().for_each(|operand: &mut Operand| operand.batch = size as u16);
+        program.push(operands);
     }
     Ok(program)
 }
@@ -189,7 +213,7 @@ fn operands_of(plan: &Plan, step: &Step, variant: Variant) -> Vec<Operand> {
     let listed = |(place, index): (u8, u32)| 2 * index + u32::from(place);
     let at = |(place, index), form| Operand {
         place,
-        index,
+        index: if u32::from(place) == PLACE_SCRATCH { plan.scratch_from() } else { index },
         block: match u32::from(place) {
             PLACE_INPUT | PLACE_OUTPUT => listed((place, index)),
             _ => first.map_or(0, listed),

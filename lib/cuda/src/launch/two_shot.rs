@@ -114,7 +114,7 @@ mod tests {
     fn shares_cover_the_input_with_the_blocks_and_buffers_that_there_are() {
         let mut served = 0;
         for (ranks, blocks) in (1..=WAYS).flat_map(|ranks| [1, 3, 32].map(|most| (ranks, most))) {
-            let geometry = Geometry::new(Mode::Concurrent, ranks, 132, blocks);
+            let geometry = Geometry::new(Mode::Concurrent, [ranks; 2], 132, blocks);
             for kind in [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter] {
                 let mut planner = planner(&geometry, kind, 0);
                 for call in (4..12 << 20).step_by(4 * 4099).map(|bytes| floats(kind, bytes)) {
@@ -147,7 +147,7 @@ mod tests {
             (Kind::Broadcast, [[one, one], [one, None], [one, None]]),
         ] {
             for (ranks, [at_64_kib, at_1_mib]) in [2, 4, 8].into_iter().zip(by_ranks) {
-                let geometry = Geometry::new(Mode::Concurrent, ranks, 132 / ranks, u32::MAX);
+                let geometry = Geometry::new(Mode::Concurrent, [ranks; 2], 132 / ranks, u32::MAX);
                 let (read, written) = kind.blocks(true, ranks);
                 let call = |bytes: usize| floats(kind, bytes / read.max(written) as usize);
                 let chosen = [0, 1 << 10, 64 << 10, 1 << 20, 16 << 20]
@@ -160,12 +160,12 @@ mod tests {
     #[test]
     fn only_floats_take_two_shots_and_only_side_by_side() {
         let serves = |call: Call, mode, ranks| {
-            kernel(&Geometry::new(mode, ranks, 132, u32::MAX), &call) == Some(TwoShot)
+            kernel(&Geometry::new(mode, [ranks; 2], 132, u32::MAX), &call) == Some(TwoShot)
         };
         let call = floats(Kind::AllReduce, 1 << 20);
         assert!((2..=WAYS).all(|ranks| serves(call, Mode::Concurrent, ranks)));
         assert!(!serves(Call { data_type: DataType::Int32, ..call }, Mode::Concurrent, 4));
-        assert!(!serves(call, Mode::TimeSliced, 4) && !serves(call, Mode::Networked, 4));
+        assert!(!serves(call, Mode::TimeSliced, 4));
         assert!(!serves(call, Mode::Concurrent, WAYS + 1));
     }
 }

@@ -1,191 +1,187 @@
-//! The thread that mirrors mailboxes between hosts.
+//! The threads that mirror mailboxes between hosts.
 //!
-//! Whatever a kernel posts in its outbox for a remote peer appears in that peer's inbox. The
-//! mailboxes are registered with the transport, so a payload is put from the one slot to the other,
-//! and the receiving kernel's credits are all that governs it. The proxy knows nothing of calls, so
-//! it serves graph replays too.
+//! Whatever a kernel posts in its outbox for a remote peer appears in that peer's inbox. A payload
+//! is put from the sender's slot straight into a buffer of the receiver, and the receiving kernel's
+//! credits are all that governs it. Mailboxes and buffers exist only for the queues that launches
+//! have named. The proxy knows nothing of calls, so it serves graph replays too.
 
+mod arena;
+mod connector;
+mod lookout;
 mod mailboxes;
-mod overflow;
 mod receiver;
 mod sender;
 mod signal;
+mod space;
+mod stripe;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
-use allfold_bootstrap::{Bootstrap, Cause, TrafficClass, wire};
+use allfold_bootstrap::{Bootstrap, TrafficClass};
 use allfold_os::spawn_background;
-use allfold_transport::{Message, Outcome, Region, Traffic, Waiter, Worker};
+use allfold_transport::Worker;
+use serde::{Deserialize, Serialize};
 
-use self::mailboxes::Mailboxes;
-use self::overflow::{BUFFER_BYTES, OverflowBuffer};
-use self::receiver::Receiver;
-use self::sender::Sender;
-use self::signal::Signal;
-use crate::Result;
-use crate::geometry::Geometry;
-use crate::layout::Endpoint;
+use self::arena::{Arena, Arenas, Buffer};
+pub(crate) use self::connector::{Connector, Need};
+use self::lookout::Watched;
+pub use self::lookout::nap;
+use self::stripe::{Desk, Link, Pin, Stripe};
+use crate::geometry::PAGE;
 use crate::mapper::Mapper;
 use crate::memory::{Pages, Pinned};
+use crate::{Config, Result, lock};
 
-/// Kernels cannot wake a thread, so it polls: at full speed for this long, then ever more slowly.
-const EAGER: Duration = Duration::from_millis(2);
-const NAP_BETWEEN_CALLS: Duration = Duration::from_millis(1);
-const LONGEST_NAP: Duration = Duration::from_millis(16);
+/// What is pinned at the start beside the directory, which is enough for short calls.
+const FIRST_ROOM: usize = 1 << 20;
 
-/// How long a thread that polls for kernels sleeps when nothing has moved for this long.
-pub fn nap(idle: Duration) -> Duration {
-    let longest = (idle / 128).clamp(NAP_BETWEEN_CALLS, LONGEST_NAP);
-    (idle.saturating_sub(EAGER) / 16).min(longest)
-}
+/// Makes zeroed, pinned memory of a size that is whole pages.
+type MakeArena = Box<dyn Fn(usize) -> Result<Arena> + Send + Sync>;
 
-/// Starts to pin the overflow buffer for a peer, and does not wait for the driver.
-type Pin = Box<dyn Fn(u32, Arc<OverflowBuffer>) + Send>;
-
-/// What the thread shares with its owner.
-#[derive(Default)]
+/// What the proxy shares with its connector.
 struct Shared {
-    closing: AtomicBool,
-    /// The payload bytes that the CPU has copied outside the kernel. It is set as the thread ends.
-    copied_bytes: AtomicU64,
-}
-
-/// Both directions between this rank and one remote peer.
-struct Peer {
-    sender: Sender,
-    receiver: Receiver,
-}
-
-impl Peer {
-    /// Takes a put or a message from this peer, which is `rank`. `None` if it breaks the protocol.
-    fn take(&mut self, mailboxes: &Mailboxes, rank: u32, message: Message<'_>) -> Option<()> {
-        match message.header.into() {
-            Signal::Data { queue, call } => {
-                self.receiver.arrive(mailboxes, queue, call, message.payload)
-            }
-            Signal::Credit { queue, consumed } => self.sender.credit(queue, consumed),
-            Signal::Request => {
-                (!std::mem::replace(&mut self.receiver.is_asked, true)).then_some(())
-            }
-            Signal::Grant => {
-                let region = wire::decode(message.payload).filter(|it: &Region| it.owner() == rank);
-                self.sender.overflow.grant(region?)
-            }
-        }
-    }
-}
-
-struct Mirror {
-    mailboxes: Arc<Mailboxes>,
-    bootstrap: Bootstrap,
-    worker: Worker,
-    /// In the order of the mailboxes.
-    peers: Vec<Peer>,
-    pin: Pin,
-}
-
-impl Mirror {
-    /// Collective.
-    fn open(bootstrap: &Bootstrap, mailboxes: Arc<Mailboxes>, pin: Pin) -> Result<Self> {
-        let mut worker = Worker::open(bootstrap, TrafficClass::Device)?;
-        let ours = worker.register(mailboxes.memory.mapping())?;
-        let regions = bootstrap.all_gather(&ours)?;
-        // A peer has a mailbox for each rank outside its host, in the order of those ranks.
-        let (rank, host) = (bootstrap.rank(), |rank| bootstrap.peer(rank).host as usize);
-        let mut lower_ranks = vec![0; bootstrap.size() as usize];
-        (0..rank).for_each(|lower| lower_ranks[host(lower)] += 1);
-        let peers = mailboxes.peers.iter().enumerate().map(|(position, &peer)| {
-            let inbox = mailboxes.start(rank as usize - lower_ranks[host(peer)], false);
-            Peer {
-                sender: Sender::new(&mailboxes, position, ours, (regions[peer as usize], inbox)),
-                receiver: Receiver::new(&mailboxes, position),
-            }
-        });
-        Ok(Self { peers: peers.collect(), mailboxes, bootstrap: bootstrap.clone(), worker, pin })
-    }
-
-    fn run(&mut self, closing: &AtomicBool) -> Outcome<()> {
-        let (mut waiter, mut last_moved) = (Waiter::new(), Instant::now());
-        while !self.bootstrap.has_failed() {
-            let closing = closing.load(Acquire);
-            let mut moved = self.receive()?;
-            for Peer { sender, receiver } in &mut self.peers {
-                moved |= receiver.advance(&self.mailboxes, &mut self.worker, &self.pin)?;
-                moved |= sender.advance(&self.mailboxes, &mut self.worker)?;
-            }
-            let flushed = self.worker.flush()?;
-            if moved {
-                waiter.reset();
-                last_moved = Instant::now();
-            } else if closing && flushed {
-                break;
-            } else {
-                waiter.watch(&mut self.worker)?;
-                waiter.pause(nap(last_moved.elapsed()));
-            }
-        }
-        Ok(())
-    }
-
-    fn receive(&mut self) -> Outcome<bool> {
-        let Self { mailboxes, bootstrap, worker, peers, .. } = self;
-        worker.poll(|rank, message| {
-            let position = mailboxes.peers.binary_search(&rank).ok();
-            position.and_then(|it| peers[it].take(mailboxes, rank, message)).ok_or_else(|| {
-                let text =
-                    format!("{} sent a GPU message that fits no slot", bootstrap.describe(rank));
-                bootstrap.blame(Cause::Disagreement, rank, text)
-            })
-        })
-    }
-
-    fn copied_bytes(&mut self) -> u64 {
-        let by_proxy: u64 = self.peers.iter().map(|peer| peer.receiver.copied_bytes).sum();
-        by_proxy + self.worker.copied_bytes()
-    }
+    desks: Vec<Arc<Desk>>,
+    arenas: Arc<Arenas>,
+    make_arena: MakeArena,
+    /// As in the kernels' `Context`, and the rest of its arena.
+    directory: Pages,
+    first_room: Buffer,
+    queues: u32,
+    first_point_to_point_queue: u32,
 }
 
 pub(crate) struct Proxy {
+    bootstrap: Bootstrap,
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
-    pub pinned: Option<Pinned>,
-    pub traffic: Arc<Traffic>,
+    threads: Vec<JoinHandle<()>>,
+    watched: Watched,
+    /// Whether any two ranks have only TCP between them.
+    pub over_tcp: bool,
+}
+
+/// What a rank tells the others, for the choice of stripes.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    /// Ranks whose kernel has the same boot id share its cores, even as different hosts.
+    boot: Vec<u8>,
+    cores: u32,
+    socket_threads: Option<u32>,
+    uses_tcp: bool,
+}
+
+/// A thread moves a few GB/s over TCP, so there are as many as have a core beside the program's
+/// own. An adapter needs only one. Collective.
+fn agree_on_stripes(worker: &Worker, socket_threads: Option<u32>) -> Result<(u32, bool)> {
+    let offers = worker.bootstrap().all_gather(&Offer {
+        boot: std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+        cores: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
+        socket_threads,
+        uses_tcp: worker.uses_tcp(),
+    })?;
+    let mut sharers = std::collections::HashMap::new();
+    offers.iter().for_each(|offer| *sharers.entry(&offer.boot).or_insert(0) += 1);
+    let spare = |offer: &Offer| (offer.cores / sharers[&offer.boot]).saturating_sub(1);
+    let wanted = offers.iter().map(|it| it.socket_threads.unwrap_or_else(|| spare(it))).min();
+    let over_tcp = offers.iter().any(|offer| offer.uses_tcp);
+    let most = if over_tcp { TrafficClass::DEVICE.len() as u32 } else { 1 };
+    Ok((wanted.unwrap_or(1).clamp(1, most), over_tcp))
+}
+
+fn doorbell_bytes(ranks: u32) -> usize {
+    (ranks as usize).next_multiple_of(64)
 }
 
 impl Proxy {
-    /// Collective. Fills in the endpoints of `peers`, which are the ranks of all other hosts, in
-    /// ascending order.
+    /// Collective. A mailbox has `queues`, of which the last are for sends and receives.
     pub(crate) fn start(
         mapper: &Arc<Mapper>,
-        geometry: Geometry,
-        peers: &[u32],
-        endpoints: &mut [Endpoint],
+        queues: u32,
+        first_point_to_point_queue: u32,
+        config: &Config,
     ) -> Result<Self> {
-        let pinned = Pinned::new(&mapper.gpu, Mailboxes::bytes(&geometry, peers.len()))?;
-        let mailboxes = Mailboxes::new(Pages::clone(&pinned), geometry, peers.to_vec());
-        for (position, &peer) in peers.iter().enumerate() {
-            let address = |outgoing| pinned.address + mailboxes.start(position, outgoing) as u64;
-            endpoints[peer as usize] = Endpoint { inbox: address(false), outbox: address(true) };
-        }
-        let mirror = Mirror::open(&mapper.bootstrap, Arc::new(mailboxes), pin_through(mapper))?;
-        Self::spawn(mirror, Some(pinned))
+        let gpu = mapper.gpu.clone();
+        let make_arena = Box::new(move |bytes| {
+            let pinned = Pinned::new(&gpu, bytes)?;
+            let (pages, address) = (Pages::clone(&pinned), pinned.address.into());
+            Ok(Arena { pages, address, memory: Some(pinned.into()) })
+        });
+        let (queues, pin) = ([first_point_to_point_queue, queues], || pin_through(mapper));
+        Self::with_memory(&mapper.bootstrap, queues, config.socket_threads, make_arena, &pin)
     }
 
-    fn spawn(mut mirror: Mirror, pinned: Option<Pinned>) -> Result<Self> {
-        let shared = Arc::<Shared>::default();
-        let (theirs, traffic) = (Arc::clone(&shared), Arc::clone(mirror.worker.traffic()));
-        let thread = spawn_background("allfold-proxy", move || {
-            // The worker has given any failure to the bootstrap.
-            let _ = mirror.run(&theirs.closing);
-            theirs.copied_bytes.store(mirror.copied_bytes(), Relaxed);
-        })?;
-        Ok(Self { shared, thread: Some(thread), pinned, traffic })
+    fn with_memory(
+        bootstrap: &Bootstrap,
+        [first_point_to_point_queue, queues]: [u32; 2],
+        socket_threads: Option<u32>,
+        make_arena: MakeArena,
+        pin: &dyn Fn() -> Pin,
+    ) -> Result<Self> {
+        let mut workers = vec![Worker::open(bootstrap, TrafficClass::DEVICE[0])?];
+        let (stripes, over_tcp) = agree_on_stripes(&workers[0], socket_threads)?;
+        for &class in &TrafficClass::DEVICE[1..stripes as usize] {
+            workers.push(Worker::open(bootstrap, class)?);
+        }
+        let (entries, doorbells) =
+            (8 * bootstrap.size() as usize, doorbell_bytes(bootstrap.size()));
+        let used = (entries + workers.len() * doorbells).next_multiple_of(PAGE as usize);
+        let arena = Arc::new(make_arena(used + FIRST_ROOM)?);
+        let desk = |(stripe, worker)| {
+            Arc::new(Desk::new(worker, arena.pages.part(entries + stripe * doorbells, doorbells)))
+        };
+        let shared = Arc::new(Shared {
+            desks: workers.iter().enumerate().map(desk).collect(),
+            arenas: Arc::new(vec![Arc::clone(&arena)].into()),
+            make_arena,
+            directory: arena.pages.part(0, entries),
+            first_room: Buffer { arena, offset: used, bytes: FIRST_ROOM },
+            queues,
+            first_point_to_point_queue,
+        });
+        let (bootstrap, watched) = (bootstrap.clone(), Watched::new(&shared.desks)?);
+        let mut proxy = Self { bootstrap, shared, threads: Vec::new(), watched, over_tcp };
+        for (worker, desk) in workers.into_iter().zip(&proxy.shared.desks) {
+            let link = Link::new(worker, &proxy.shared, pin());
+            let stripe = Stripe::new(Arc::clone(desk), link);
+            proxy.threads.push(spawn_background("allfold-proxy", move || stripe.run())?);
+        }
+        tracing::info!("the proxy of rank {} has {stripes} stripes", proxy.bootstrap.rank());
+        Ok(proxy)
+    }
+
+    /// The fields of the kernels' `Context` that are about the proxy.
+    pub(crate) fn directory(&self) -> (u64, u32, u32) {
+        let address = self.shared.first_room.arena.address.get().expect("it is pinned");
+        (*address, self.shared.desks.len() as u32, doorbell_bytes(self.bootstrap.size()) as u32)
+    }
+
+    /// There may be only one.
+    pub(crate) fn connector(&self) -> Connector {
+        Connector::new(&self.bootstrap, &self.shared, &self.watched.has_graphs)
+    }
+
+    /// The name of the transport that leads to `peer`.
+    pub(crate) fn link(&self, peer: u32) -> &'static str {
+        self.shared.desks[0].traffic.link(peer)
+    }
+
+    pub(crate) fn set_pinned(&self, pinned: bool) -> Result<()> {
+        let arenas = lock(&self.shared.arenas).clone();
+        let mut all = arenas.iter().filter_map(|arena| arena.memory.as_ref()?.pinned());
+        all.try_for_each(|it| it.set_pinned(pinned))
+    }
+
+    /// Ends the threads, and gives the payload bytes that the CPU has copied outside the kernel.
+    fn close(&mut self) -> u64 {
+        for desk in &self.shared.desks {
+            desk.closing.store(true, Release);
+            desk.summon();
+        }
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        self.shared.desks.iter().map(|desk| desk.copied_bytes.load(Relaxed)).sum()
     }
 }
 
@@ -193,12 +189,12 @@ impl Proxy {
 /// memory pinned until no kernel runs, even if the proxy has ended at a failure.
 fn pin_through(mapper: &Arc<Mapper>) -> Pin {
     let mapper = Arc::clone(mapper);
-    Box::new(move |peer, buffer| {
+    Box::new(move |peer, arena| {
         let gpu = mapper.gpu.clone();
         mapper.run(move |mapped| {
-            match Pinned::of_shared(&gpu, buffer.pages.mapping(), 0, BUFFER_BYTES) {
+            match Pinned::of_shared(&gpu, arena.pages.mapping(), 0, arena.pages.len()) {
                 Ok(pinned) => {
-                    let address = *buffer.address.get_or_init(|| pinned.address);
+                    let address = *arena.address.get_or_init(|| pinned.address);
                     mapped.insert((peer, address), pinned.into());
                 }
                 Err(error) => tracing::info!("early sends from rank {peer} are copied: {error}"),
@@ -209,8 +205,8 @@ fn pin_through(mapper: &Arc<Mapper>) -> Pin {
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.shared.closing.store(true, Release);
-        self.thread.take().map(JoinHandle::join);
-        tracing::debug!("the proxy has copied {} bytes", self.shared.copied_bytes.load(Relaxed));
+        let copied = self.close();
+        let held: usize = lock(&self.shared.arenas).iter().map(|arena| arena.pages.len()).sum();
+        tracing::debug!("the proxy has held {held} bytes of buffers, and copied {copied} bytes");
     }
 }

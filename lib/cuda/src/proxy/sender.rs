@@ -1,18 +1,24 @@
 //! Putting what kernels post for one remote peer into that peer's memory.
 //!
-//! A message goes straight to its slot in the peer's inbox, if the peer's credits say that the slot
-//! is free. So each queue can always have two messages unconsumed, and none holds up another. A
-//! point-to-point message whose slot is taken goes to an [overflow buffer](super::overflow).
+//! A message goes straight to one of the two buffers that the receiver has granted for its queue,
+//! so no queue holds up another. A point-to-point message that finds no room there for a while goes
+//! to an overflow buffer, which the queues share.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Release;
+use std::time::{Duration, Instant};
 
 use allfold_bootstrap::Cause;
-use allfold_transport::{Outcome, Region, Token, Worker};
+use allfold_transport::Token;
 
-use super::mailboxes::Mailboxes;
-use super::overflow::OverflowSpace;
-use super::signal::{SLOTS, Signal};
+use super::mailboxes::{Mailboxes, Posted};
+use super::signal::{Grant, Signal};
+use super::space::Space;
+use super::stripe::Link;
+use crate::Result;
+
+/// A receiver that is keeping up is never waited for this long.
+pub(super) const OVERFLOW_AFTER: Duration = Duration::from_millis(1);
 
 /// What has been sent of one queue.
 #[derive(Default)]
@@ -20,109 +26,126 @@ struct Sent {
     messages: u32,
     /// How many of them no longer need this process.
     complete: u32,
-    /// The overflow buffer, if any, of each message that the peer's kernels have yet to consume.
-    unconsumed: VecDeque<Option<u8>>,
+    space: Space,
+    /// For each message that has not been credited: whether it is in an overflow buffer, and which
+    /// buffer it is in.
+    uncredited: VecDeque<(bool, usize)>,
+    /// Since when it has lacked room, with no word from the receiver.
+    held_up_since: Option<Instant>,
 }
 
+#[derive(Default)]
 pub(super) struct Sender {
-    /// The peer's place among our mailboxes.
-    position: usize,
-    /// The region of our mailboxes, and that of the peer's with the start of its inbox for us.
-    ours: Region,
-    theirs: (Region, usize),
-    queues: Vec<Sent>,
+    queues: BTreeMap<u32, Sent>,
     /// The puts that are not complete, oldest first, each with its queue.
     incomplete: VecDeque<(Token, u32)>,
-    pub overflow: OverflowSpace,
+    overflow: Space,
+    /// Whether the receiver has been asked for an overflow buffer, and has not answered.
+    is_asking: bool,
+    /// Whether a message was posted and could not be put, when the queues were last looked at.
+    is_held_up: bool,
 }
 
 impl Sender {
-    pub(super) fn new(
-        mailboxes: &Mailboxes,
-        position: usize,
-        ours: Region,
-        theirs: (Region, usize),
-    ) -> Self {
-        Self {
-            position,
-            ours,
-            theirs,
-            queues: (0..mailboxes.geometry.queues()).map(|_| Sent::default()).collect(),
-            incomplete: VecDeque::new(),
-            overflow: OverflowSpace::default(),
-        }
+    /// Starts to look for the kernels' messages on a queue.
+    pub(super) fn open(&mut self, queue: u32) {
+        self.queues.entry(queue).or_default();
+    }
+
+    /// Whether only a kernel can give it more to do.
+    pub(super) fn is_settled(&self) -> bool {
+        self.incomplete.is_empty() && !self.is_held_up
     }
 
     /// Puts what kernels have posted, and tells them what is complete. True if there was any.
-    pub(super) fn advance(&mut self, mailboxes: &Mailboxes, worker: &mut Worker) -> Outcome<bool> {
-        let mut moved = false;
-        for index in 0..self.queues.len() as u32 {
-            moved |= self.put_next(index, mailboxes, worker)?;
+    pub(super) fn advance(
+        &mut self,
+        peer: u32,
+        mailboxes: &Mailboxes,
+        link: &mut Link,
+    ) -> Result<bool> {
+        let (mut moved, mut next) = (false, 0);
+        self.is_held_up = false;
+        while let Some((&queue, sent)) = self.queues.range(next..).next() {
+            next = queue + 1;
+            if let Some(posted) = mailboxes.queues(queue)[1].posted(sent.messages) {
+                let is_put = self.put(peer, queue, posted, link)?;
+                self.is_held_up |= !is_put;
+                // The next put may take long, and the kernel waits for this slot.
+                moved |= is_put | self.complete(mailboxes, link)?;
+            }
         }
-        while let Some(&(token, index)) = self.incomplete.front()
-            && worker.is_complete(token)?
-        {
-            let sent = &mut self.queues[index as usize];
-            sent.complete = sent.complete.wrapping_add(1);
-            // The kernel may fill its slot again, and may end.
-            let [incoming, _] = mailboxes.queues(self.position, index);
-            incoming.credit().store(sent.complete, Release);
-            incoming.delivered().store(sent.complete, Release);
-            self.incomplete.pop_front();
-            moved = true;
-        }
-        Ok(moved)
+        Ok(self.complete(mailboxes, link)? || moved)
     }
 
-    /// Puts the next message of a queue, if it is posted and there is room. True if it did.
-    fn put_next(
-        &mut self,
-        index: u32,
-        mailboxes: &Mailboxes,
-        worker: &mut Worker,
-    ) -> Outcome<bool> {
-        let (peer, sent) = (mailboxes.peers[self.position], &mut self.queues[index as usize]);
-        let [_, outgoing] = mailboxes.queues(self.position, index);
-        let Some((call, len)) = outgoing.posted(sent.messages) else { return Ok(false) };
-        let slot = mailboxes.geometry.slot(index, sent.messages);
-        assert!(len <= slot.len(), "our kernels keep within their slots");
+    fn complete(&mut self, mailboxes: &Mailboxes, link: &mut Link) -> Result<bool> {
+        let before = self.incomplete.len();
+        while let Some(&(token, queue)) = self.incomplete.front()
+            && link.worker.is_complete(token)?
+        {
+            let sent = self.queues.entry(queue).or_default();
+            sent.complete = sent.complete.wrapping_add(1);
+            // The kernel may fill its slot again, and may end.
+            mailboxes.queues(queue)[0].credit().store(sent.complete, Release);
+            self.incomplete.pop_front();
+        }
+        Ok(self.incomplete.len() < before)
+    }
 
-        let overflows = sent.unconsumed.len() >= SLOTS as usize;
-        let (region, offset) = if !overflows {
-            (self.theirs.0, self.theirs.1 + slot.start as usize)
-        } else if !outgoing.is_point_to_point() {
-            return Ok(false);
-        } else if let Some(place) = self.overflow.find(len) {
-            place
-        } else {
-            if self.overflow.may_ask() {
-                self.overflow.is_asking =
-                    worker.send_dispensable(peer, &Signal::Request.into(), &[])?;
+    /// Puts the next message of a queue, if there is room. True if it did.
+    fn put(&mut self, peer: u32, queue: u32, posted: Posted, link: &mut Link) -> Result<bool> {
+        let (sent, len) = (self.queues.entry(queue).or_default(), posted.len as usize);
+        let place = sent.space.find(len);
+        let overflows = place.is_none();
+        if overflows {
+            let since = *sent.held_up_since.get_or_insert(link.now);
+            if queue < link.first_point_to_point_queue || link.now - since < OVERFLOW_AFTER {
+                return Ok(false);
             }
+        }
+        let Some((region, offset)) = place.or_else(|| self.overflow.find(len)) else {
+            let request = Signal::Request { len: posted.len }.into();
+            self.is_asking = self.is_asking || link.worker.send_dispensable(peer, &request, &[])?;
             return Ok(false);
         };
-        let from = self.ours.slice(mailboxes.start(self.position, true) + slot.start as usize, len);
-        let (from, to) =
-            from.and_then(|from| Ok((from, region.slice(offset, len)?))).map_err(|error| {
-                let message = format!("ranks disagree on the size of the GPU's mailboxes: {error}");
-                worker.bootstrap().blame(Cause::Disagreement, peer, message)
-            })?;
-        let signal = Signal::Data { queue: index, call }.into();
-        // SAFETY: the kernel leaves a posted slot alone until `advance` has credited it, and the
+        let (ours, start) =
+            link.registered.locate(posted.address, &link.arenas, &mut link.worker)?;
+        let to = region.slice(offset, len).map_err(|error| {
+            let message = format!("a buffer for the GPU's messages was granted wrongly: {error}");
+            link.worker.bootstrap().blame(Cause::Disagreement, peer, message)
+        })?;
+        let signal = Signal::Data { queue, call: posted.call, len: posted.len }.into();
+        // SAFETY: the kernel leaves a posted slot alone until `complete` has credited it, and the
         // peer's credits say that nothing there uses the target.
-        let Some(token) = (unsafe { worker.put(&signal, from, to) })? else { return Ok(false) };
+        let token = unsafe { link.worker.put(&signal, ours.slice(start, len)?, to) }?;
+        let Some(token) = token else { return Ok(false) };
+        let space = if overflows { &mut self.overflow } else { &mut sent.space };
+        sent.uncredited.push_back((overflows, space.take(len)));
         sent.messages = sent.messages.wrapping_add(1);
-        sent.unconsumed.push_back(overflows.then(|| self.overflow.take(len)));
-        self.incomplete.push_back((token, index));
+        self.incomplete.push_back((token, queue));
         Ok(true)
     }
 
     /// Takes the peer's count of consumed messages. `None` if that cannot be right.
     pub(super) fn credit(&mut self, queue: u32, consumed: u32) -> Option<()> {
-        let sent = self.queues.get_mut(queue as usize)?;
+        let sent = self.queues.get_mut(&queue)?;
         let left = sent.messages.wrapping_sub(consumed) as usize;
-        let freed = sent.unconsumed.len().checked_sub(left)?;
-        sent.unconsumed.drain(..freed).flatten().for_each(|buffer| self.overflow.free(buffer));
+        let freed = sent.uncredited.len().checked_sub(left)?;
+        for (overflows, buffer) in sent.uncredited.drain(..freed) {
+            if overflows { &mut self.overflow } else { &mut sent.space }.free(buffer);
+        }
+        sent.held_up_since = None;
         Some(())
+    }
+
+    pub(super) fn grant_buffers(&mut self, queue: u32, pair: Grant) {
+        let sent = self.queues.entry(queue).or_default();
+        sent.space.replace(pair);
+        sent.held_up_since = None;
+    }
+
+    /// `None` if no buffer was asked for.
+    pub(super) fn grant_overflow(&mut self, grant: Grant) -> Option<()> {
+        std::mem::take(&mut self.is_asking).then(|| self.overflow.add(grant))
     }
 }

@@ -3,9 +3,13 @@
 use allfold_fold::{Form, Output};
 
 use super::hierarchy::Group;
+use crate::schedule::Scratch;
 use crate::{
     Action, Algorithm, Limits, Operand, Place, Plan, Request, Span, Step, Topology, Track,
 };
+
+/// The most peers that one step sends to or folds from, within what a GPU's step can hold.
+pub(super) const WIDEST_STEP: usize = 128;
 
 /// A plan in the making. New steps get the current `stage` and `span`.
 pub(super) struct Builder<'a> {
@@ -33,7 +37,8 @@ impl<'a> Builder<'a> {
             pipelined: true,
             zero_copy_in_place: true,
             widens: request.premultiplied,
-            uses_scratch: false,
+            maps_partials: true,
+            scratch: None,
             shares: 1,
             volume: 1,
             limits,
@@ -50,8 +55,22 @@ impl<'a> Builder<'a> {
 
     /// Says that partial results are kept in scratch and sent.
     pub(super) fn keep_partials(&mut self) {
-        self.plan.uses_scratch = true;
+        self.plan.scratch = Some(Scratch { from: 0, shares: 1, rounds: None });
         self.plan.widens = true;
+    }
+
+    /// The same, where the partial results that are sent are those of this many cells.
+    pub(super) fn keep_partials_of(&mut self, cells: usize) {
+        self.keep_partials();
+        self.plan.maps_partials =
+            self.request.premultiplied || cells != self.topology.domains().len();
+    }
+
+    /// Says that any scratch holds only this one of `shares` equal parts, of this many rounds.
+    pub(super) fn narrow_scratch(&mut self, share: Span, shares: u32, rounds: u32) {
+        if let Some(scratch) = &mut self.plan.scratch {
+            *scratch = Scratch { from: share.from, shares, rounds: Some(rounds) };
+        }
     }
 
     pub(super) fn copy(&mut self, source: Place, destinations: impl IntoIterator<Item = Place>) {
@@ -99,10 +118,12 @@ impl<'a> Builder<'a> {
         destinations: impl IntoIterator<Item = Place>,
     ) {
         let destinations: Vec<_> = destinations.into_iter().collect();
-        if !destinations.is_empty() {
+        // A message can be read only once.
+        let repeats = sources.iter().all(|source| source.place.peer().is_none());
+        for destinations in destinations.chunks(if repeats { WIDEST_STEP } else { usize::MAX }) {
             self.plan.steps.push(Step {
-                sources,
-                destinations,
+                sources: sources.clone(),
+                destinations: destinations.to_vec(),
                 action,
                 span: self.span,
                 stage: self.stage,
@@ -115,7 +136,7 @@ impl<'a> Builder<'a> {
         let plain = !self.request.kind.is_uneven()
             && !plan.widens
             && plan.steps.iter().all(|step| step.is_plain(self.topology.ranks()));
-        let chunk = plan.widest_chunk(1, plan.limits.align_bytes, plan.hops as usize);
+        let chunk = plan.widest_chunk([1, 1], plan.limits.align_bytes);
         Plan { plain_bytes: plain.then_some(chunk), ..plan }
     }
 }

@@ -146,3 +146,15 @@ pub(super) fn cells(topology: &Topology, limit: u32) -> Vec<Group> {
     }
     cells
 }
+
+/// The largest such blocks that are all equally large, of at most 16 ranks.
+pub(super) fn equal_cells(topology: &Topology) -> Vec<Group> {
+    let mut limit = 16;
+    loop {
+        let cells = cells(topology, limit);
+        if cells.iter().all(|cell| cell.members.len() == limit as usize) {
+            return cells;
+        }
+        limit /= 2;
+    }
+}

@@ -5,8 +5,10 @@ mod builder;
 pub(crate) mod butterfly;
 mod direct;
 mod hierarchy;
+mod rail_tree;
 mod reduce_scatter;
 mod relay;
+mod ring;
 mod scan;
 mod tree;
 mod two_shot;
@@ -14,7 +16,7 @@ mod two_shot;
 use std::fmt;
 
 use crate::{Call, Kind, Limits, Plan, Topology};
-use builder::Builder;
+use builder::{Builder, WIDEST_STEP};
 
 /// What a plan depends on, besides the algorithm and the topology.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +62,15 @@ pub enum Algorithm {
         /// Whether a station is a domain, whose leader serves its other ranks, or a single rank.
         by_domain: bool,
     },
+    /// Each rank folds a part for its cell, and that part goes up a tree of cells and comes back.
+    RailTree {
+        /// The most children of a node of the tree.
+        radix: u32,
+        /// Which cells lead. An executor gives each of its channels another turn.
+        turn: u32,
+    },
+    /// Blocks pass from domain to domain.
+    Ring,
 }
 
 impl Algorithm {
@@ -93,6 +104,39 @@ impl Algorithm {
         }
     }
 
+    /// The candidates for an executor with [channels](crate::Channels), in several domains.
+    pub fn across_hosts(kind: Kind, topology: &Topology, widest_fold: u32) -> Vec<Self> {
+        let mut all = Self::candidates(kind, topology, widest_fold);
+        let cells = hierarchy::equal_cells(topology).len();
+        let radices = [16, 8, 4].into_iter().filter(|&it| it == 4 || it as usize / 2 < cells);
+        match kind {
+            Kind::AllGather => all.push(Self::Ring),
+            Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter => {
+                all.extend(radices.map(|radix| Self::RailTree { radix, turn: 0 }));
+            }
+            _ => {}
+        }
+        // These end with one fold of everything.
+        all.retain(|algorithm| match (kind, algorithm) {
+            (Kind::ReduceScatter, Self::Direct) => topology.ranks() as usize <= WIDEST_STEP,
+            (Kind::ReduceScatter, Self::ByDomain) => {
+                hierarchy::cells(topology, reduce_scatter::LARGEST_CELL).len() <= WIDEST_STEP
+            }
+            _ => true,
+        });
+        all
+    }
+
+    /// The form of it that this channel runs.
+    pub fn for_channel(self, kind: Kind, channel: u32) -> Self {
+        match self {
+            Self::RailTree { radix, .. } if kind != Kind::ReduceScatter => {
+                Self::RailTree { radix, turn: channel }
+            }
+            _ => self,
+        }
+    }
+
     /// The plan of `rank`, where this is one of the [candidates](Self::candidates) for the request.
     pub fn plan(self, request: Request, rank: u32, topology: &Topology, limits: Limits) -> Plan {
         let mut builder = Builder::new(self, request, rank, topology, limits);
@@ -110,6 +154,8 @@ impl Algorithm {
             }
             (Self::ByDomain, Kind::AllGather) => all_gather::build(&mut builder),
             (Self::ByDomain, _) => reduce_scatter::build(&mut builder),
+            (Self::RailTree { radix, turn }, _) => rail_tree::build(&mut builder, radix, turn),
+            (Self::Ring, _) => ring::build(&mut builder),
             (Self::Direct, _) => direct::build(&mut builder),
         }
         builder.finish()
@@ -122,6 +168,8 @@ impl fmt::Display for Algorithm {
             Self::Direct => f.write_str("direct"),
             Self::Tree { radix } => write!(f, "tree of radix {radix}"),
             Self::TwoShot { radix } => write!(f, "two-shot of radix {radix}"),
+            Self::RailTree { radix, .. } => write!(f, "rail trees of radix {radix}"),
+            Self::Ring => f.write_str("ring"),
             Self::ByDomain => f.write_str("by domain"),
             Self::Relay { fan_out, by_domain } => {
                 write!(

@@ -6,7 +6,7 @@ use super::builder::Builder;
 use super::hierarchy::{Group, cells};
 use crate::{Place, Track};
 
-const LARGEST_CELL: u32 = 64;
+pub(super) const LARGEST_CELL: u32 = 64;
 
 pub(super) fn build(b: &mut Builder) {
     let (rank, ranks) = (b.rank, b.topology.ranks());
@@ -24,7 +24,7 @@ pub(super) fn build(b: &mut Builder) {
     } else {
         ranks
     };
-    b.keep_partials();
+    b.keep_partials_of(cells.len());
 
     let blocks: Vec<u32> = (own.members[0]..ranks).chain(0..own.members[0]).collect();
     if own.members.len() == 1 {

@@ -9,12 +9,9 @@ use std::ops::Range;
 
 use allfold_fold::Output;
 
-use super::builder::Builder;
+use super::builder::{Builder, WIDEST_STEP};
 use super::hierarchy::Group;
 use crate::{Kind, Place, Span, Track};
-
-/// The most peers that one step sends to, well within what a GPU's step can hold.
-const FAN_OUT: usize = 128;
 
 pub(super) fn build(b: &mut Builder, radix: u32) {
     let (rank, exclusive) = (b.rank, b.request.kind == Kind::ExclusiveScan);
@@ -24,7 +21,7 @@ pub(super) fn build(b: &mut Builder, radix: u32) {
     b.plan.hops = height + u32::from(exclusive);
     b.plan.pipelined = height == 1;
     b.plan.zero_copy_in_place = false;
-    b.plan.volume = b.plan.hops + b.topology.largest_domain() / FAN_OUT as u32;
+    b.plan.volume = b.plan.hops + b.topology.largest_domain() / WIDEST_STEP as u32;
     if height > 1 {
         b.keep_partials();
     }
@@ -57,8 +54,7 @@ fn merge(b: &mut Builder, level: u32, radix: u32, ranks: u32, result: Option<Pla
     let (own_start, group_start) = (rank - rank % size, rank - rank % (size * radix));
     let own = block(own_start..rank + 1);
     if rank + 1 == own_start + size {
-        let later: Vec<_> = (rank + 1..ranks.min(group_start + size * radix)).collect();
-        later.chunks(FAN_OUT).for_each(|peers| b.contribute(&own, 0, peers.iter().copied()));
+        b.contribute(&own, 0, rank + 1..ranks.min(group_start + size * radix));
     }
     b.stage += 1;
     let earlier = (group_start..own_start).step_by(size as usize);

@@ -74,7 +74,14 @@ pub(super) fn build(b: &mut Builder, radix: u32) {
         up.layers.iter().chain(&back.layers).flatten().map(|group| group.members.len() as u32);
     b.plan.shares = sizes.filter(|&size| size > 1).min().unwrap_or(1);
     if height > 1 {
-        b.keep_partials();
+        b.keep_partials_of(up.layers[1].len());
+    }
+    if height > 1 && b.plan.pipelined {
+        // A rank's later shares lie within its first.
+        let members = &up.merge_of(1, b.rank).0.members;
+        let position = members.iter().position(|&member| member == b.rank).unwrap_or(0);
+        let share = Span::share(position, members.len());
+        b.narrow_scratch(share, members.len() as u32, height as u32);
     }
     if b.plan.hops > 2 || !b.plan.pipelined {
         b.plan.volume = 3;

@@ -8,7 +8,9 @@ use allfold_fold::{DataType, Form, Output};
 
 use super::buffers::Buffers;
 use super::symbol::{self, Symbol};
-use crate::{Action, Call, Extent, Kind, Place, Plan, Request, Schedule, Step, Topology, Track};
+use crate::{
+    Action, Call, Extent, Kind, Limits, Place, Plan, Request, Schedule, Step, Topology, Track,
+};
 
 /// Which executor's links to model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,7 +144,7 @@ impl<'a> Rank<'a> {
     fn new(rank: u32, plan: &'a Plan, call: &Call, ranks: u32, trial: Trial) -> Self {
         let buffers = Buffers::new(call, rank, ranks, trial.in_place);
         let mut memory = buffers.at_start(rank);
-        if plan.uses_scratch {
+        if plan.scratch.is_some() {
             let scratch = plan.limits.scratch_bytes / call.data_type.partial_size();
             memory.resize(buffers.len + scratch, 0);
         }
@@ -326,7 +328,10 @@ impl Machine<'_> {
         let read_from = source.map(|place| self.locate(rank, place, piece)).transpose()?;
         for &place in &step.destinations {
             if let Place::Peer(to, track) = place {
-                if bytes > plan.limits.message_bytes {
+                let is_wide =
+                    step.result_form() == Form::Partial && !self.topology.is_mapped(rank, to);
+                let Limits { message_bytes, network_partial_bytes, .. } = plan.limits;
+                if bytes > if is_wide { network_partial_bytes } else { message_bytes } {
                     return Err(Flaw::BadMessage { from: rank, to });
                 }
                 let message = Message {

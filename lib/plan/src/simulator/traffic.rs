@@ -70,7 +70,7 @@ impl Traffic {
                 }
             }
         }
-        let scratch = if plan.uses_scratch { schedule.scratch_bytes() as u64 } else { 0 };
+        let scratch = if plan.scratch.is_some() { schedule.scratch_bytes() as u64 } else { 0 };
         let sent =
             || links.iter().filter(|((_, written), _)| *written).map(|(_, &(bytes, _))| bytes);
         self.hops = plan.hops;

@@ -38,7 +38,7 @@ impl Selection {
     pub(super) fn agree(bootstrap: &Bootstrap, class: TrafficClass) -> Result<Self> {
         let (rank, ranks) = (bootstrap.rank(), 0..bootstrap.size());
         let domain_of =
-            |peer| if class == TrafficClass::Device { peer } else { bootstrap.peer(peer).domain };
+            |peer| if class.stripe().is_some() { peer } else { bootstrap.peer(peer).domain };
         let (domain, remote): (Vec<_>, Vec<_>) =
             ranks.clone().partition(|&peer| domain_of(peer) == domain_of(rank));
         // Domains are numbered without gaps.

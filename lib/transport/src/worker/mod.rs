@@ -20,8 +20,8 @@ use allfold_os::SharedMemory;
 pub use sending::SendBuffer;
 
 use crate::{
-    Outcome, Region, Token, Traffic,
-    router::{Router, dispatch},
+    Outcome, Region, Token, Traffic, Waker,
+    router::{Route, Router, dispatch},
     transport::{COMPLETE, EVERYTHING, Mark, Transport},
     verdict,
 };
@@ -126,6 +126,16 @@ impl Worker {
     #[inline]
     pub fn wake_waiters(&self) {
         self.router.shm.alarm().ring();
+    }
+
+    /// Lets any thread do that.
+    pub fn waker(&self) -> Waker {
+        self.router.shm.alarm().waker()
+    }
+
+    /// Whether it has nothing but TCP to some peer.
+    pub fn uses_tcp(&self) -> bool {
+        self.router.routes.contains(&Route::Tcp)
     }
 
     /// Makes sure that no peer sleeps through what was sent to it or released. Call it before
