@@ -54,11 +54,12 @@ part_peers() {
     start logs "by CUDA IPC" NCCL_CUMEM_ENABLE=0 "${small[@]}" one-thread 3 --cases 3
     start logs "in host memory" NCCL_P2P_DISABLE=1 "${small[@]}" processes 3 short "${quick[@]}"
     start logs "in host memory" SOFTGPU_REFUSE_PEERS=all "${small[@]}" processes 2 --own-gpu short registered --cases 4
-    start logs "in host memory" SOFTGPU_REFUSE_PEERS=1-3 "$one_block" "${tiny[@]}" processes 4 reductions subsets
-    start logs "in host memory" SOFTGPU_REFUSE_PEERS='2>0' "${small[@]}" one-thread 3 --cases 6
+    start logs "rank 3 uses host memory for ranks {1}" SOFTGPU_REFUSE_PEERS=1-3 "$one_block" "${tiny[@]}" processes 4 reductions subsets
+    start logs "rank 0 uses host memory for ranks {2}" SOFTGPU_REFUSE_PEERS='2>0' "${small[@]}" one-thread 3 --cases 6
     start logs "$lost" SOFTGPU_DROP_PEERS=0-2 "${small[@]}" processes 4 short subsets
     start logs "$lost" SOFTGPU_DROP_PEERS='1>0' NCCL_CUMEM_ENABLE=0 "${small[@]}" threads 2 short
-    # NVML does not know these GPUs, so they count as far apart.
+    start logs "in device memory" SOFTGPU_DROP_PEERS=0-1 "${small[@]}" processes 3 short buffering puts suspension registered --cases 4
+    # Neither sysfs nor NVML knows these GPUs, so they are within no level that is named.
     start logs "in host memory" NCCL_P2P_LEVEL=PHB "${small[@]}" processes 2 short
 }
 
@@ -69,7 +70,9 @@ part_machines() {
     start check "$one_block" "${tiny[@]}" processes 4 --per-host 2 reductions
     start check "${tiny[@]}" processes 5 --per-host 3 "${quick[@]}"
     start check "${tiny[@]}" processes 16 --per-host 8 --own-gpu random transfers --cases 8
-    start logs "in host memory" SOFTGPU_DROP_PEERS=2-3 "${small[@]}" processes 4 --per-host 2 short
+    start check "${tiny[@]}" processes 9 --per-host 1 short random --cases 8
+    start check NCCL_SOCKET_NTHREADS=3 "${small[@]}" processes 6 --per-host 2 short random transfers --cases 12
+    start logs "rank 2 uses host memory for ranks {3}" SOFTGPU_DROP_PEERS=2-3 "${small[@]}" processes 4 --per-host 2 short
 }
 
 # These and the faults mostly sleep.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allfold_bootstrap::Encryption;
-use allfold_cuda::Gpu;
+use allfold_cuda::{Distance, Gpu};
 use allfold_os::above_standard_streams;
 
 use crate::{Builder, Network, Result, VERSION, builder::GpuChoice, log, settings::Values};
@@ -111,6 +111,8 @@ impl Recipe {
             hold_on_failure: self.nccl_rules,
             times_every_call: self.values.trace.is_some(),
             socket_threads: self.values.socket_threads,
+            gpu_direct_level: self.values.gpu_direct_level.unwrap_or(Distance::Pxb),
+            force_flush: self.values.force_flush == Some(true),
         }
     }
 }
@@ -119,7 +121,11 @@ pub(crate) fn net_config(values: &Values) -> allfold_bootstrap::Config {
     let mut config = allfold_bootstrap::Config::default();
     config.transports = values.transports.unwrap_or_default();
     config.transports.shm &= values.shm_disable != Some(true);
-    let network = values.network.or(values.chosen_network);
+    let network = values.network.unwrap_or(values.chosen_network);
+    config.transports.plugin &=
+        network.is_none() && values.plugins.as_ref().is_none_or(|it| !it.is_empty());
+    config.plugin.names = values.plugins.clone().unwrap_or_default();
+    config.plugin.is_preferred = values.plugins.is_some() || values.network == Some(None);
     config.transports.tcp &= network != Some(Network::Ib);
     config.transports.rdma &= values.ib_disable != Some(true) && network != Some(Network::Socket);
     let by_setting = (values.encrypt == Some(true)).then(|| Encryption::new(&[]));
@@ -138,6 +144,11 @@ pub(crate) fn net_config(values: &Values) -> allfold_bootstrap::Config {
     let or_default = |value: Option<i32>| value.and_then(|it| it.try_into().ok()).unwrap_or(0);
     config.rdma.service_level = or_default(values.ib_service_level);
     config.rdma.traffic_class = or_default(values.ib_traffic_class);
+    config.rdma.timeout = values.ib_timeout.unwrap_or(config.rdma.timeout);
+    config.rdma.retries = values.ib_retries.unwrap_or(config.rdma.retries);
+    config.rdma.queue_pairs = values.ib_queue_pairs.unwrap_or(config.rdma.queue_pairs);
+    config.rdma.relaxed_ordering = values.ib_relaxed_ordering != Some(false);
+    config.rdma.crosses_rails = values.cross_nic != Some(false);
     config.join_timeout = values.timeout.unwrap_or(Some(TIMEOUT));
     // Another version may plan a call in another way.
     config.agree = vec![("allfold's version".into(), VERSION.into())];

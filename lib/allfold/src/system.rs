@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use allfold_cuda::GpuInfo;
-use allfold_transport::RdmaSurvey;
+use allfold_transport::{RdmaSurvey, plugin_survey};
 
 use crate::{Result, recipe::net_config, settings::Settings};
 
@@ -23,6 +23,10 @@ pub struct Survey {
     pub rdma_ports: Vec<String>,
     /// The port and address that RDMA links would use.
     pub rdma_choice: Result<String, String>,
+    /// A line for each GPU on the PCI bus: its place, its adapters, and how far the others are.
+    pub topology: Vec<String>,
+    /// The network plug-in and its device, if there is one or one was asked for.
+    pub plugin: Option<Result<String, String>>,
     /// The bytes that this process may lock, if there is a limit.
     pub locked_memory_limit: Option<u64>,
     /// The bytes that each RDMA link locks.
@@ -41,6 +45,8 @@ pub fn survey() -> Result<Survey> {
         driver: cuda.map(|survey| survey.cuda),
         interfaces: interfaces.map(|all| all.into_iter().map(|it| (it.name, it.address)).collect()),
         rdma_ports: rdma.ports,
+        topology: rdma.topology,
+        plugin: plugin_survey(&config),
         rdma_choice: if config.transports.rdma {
             rdma.choice
         } else {

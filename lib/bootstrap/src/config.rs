@@ -1,6 +1,6 @@
 //! The choices that a caller makes. This crate never reads the environment.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{any::Any, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,11 @@ pub struct Config {
     pub ports: Option<RangeInclusive<u16>>,
     /// The choice of RDMA device.
     pub rdma: RdmaConfig,
-    /// Whether data over TCP is encrypted, as the control plane always is. RDMA is then not used.
+    /// The choice of network plug-in.
+    pub plugin: PluginConfig,
+    /// The rank's GPU, whose nearest adapters it takes.
+    pub gpu: Option<RankGpu>,
+    /// Whether data over TCP is encrypted, as the control plane always is. Adapters are then not used.
     pub encryption: Option<Encryption>,
     /// How long joining may take; for ever if `None`.
     pub join_timeout: Option<Duration>,
@@ -43,6 +47,8 @@ impl Default for Config {
             host_id: None,
             ports: None,
             rdma: RdmaConfig::default(),
+            plugin: PluginConfig::default(),
+            gpu: None,
             encryption: None,
             join_timeout: Some(Duration::from_secs(30 * 60)),
             agree: Vec::new(),
@@ -88,11 +94,13 @@ pub struct Transports {
     pub tcp: bool,
     /// InfiniBand or RoCE verbs.
     pub rdma: bool,
+    /// One of NCCL's network plug-ins.
+    pub plugin: bool,
 }
 
 impl Default for Transports {
     fn default() -> Self {
-        Self { shm: true, tcp: true, rdma: true }
+        Self { shm: true, tcp: true, rdma: true, plugin: true }
     }
 }
 
@@ -116,7 +124,7 @@ impl Family {
 }
 
 /// The choice of RDMA device.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RdmaConfig {
     /// The devices and their ports, written as for `NCCL_IB_HCA`.
     pub devices: Option<String>,
@@ -134,4 +142,65 @@ pub struct RdmaConfig {
     pub service_level: u8,
     /// The IP traffic class of packets, by which RoCE fabrics pick their lossless queue.
     pub traffic_class: u8,
+    /// A packet is sent again after 4.096 µs times 2 to this power, or never for 0.
+    pub timeout: u8,
+    /// How often it is sent again before its path is given up, at most 7.
+    pub retries: u8,
+    /// How many queue pairs join each two ports that data is striped over.
+    pub queue_pairs: u8,
+    /// Whether an adapter's writes to memory may pass each other on the PCI bus.
+    pub relaxed_ordering: bool,
+    /// Whether ports of different rails may talk to each other.
+    pub crosses_rails: bool,
+}
+
+impl Default for RdmaConfig {
+    fn default() -> Self {
+        Self {
+            devices: None,
+            gid_index: None,
+            address_family: Family::Any,
+            address_range: None,
+            roce_version: None,
+            partition_index: 0,
+            service_level: 0,
+            traffic_class: 0,
+            timeout: 20,
+            retries: 6,
+            queue_pairs: 1,
+            relaxed_ordering: true,
+            crosses_rails: true,
+        }
+    }
+}
+
+/// The choice of network plug-in.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PluginConfig {
+    /// The ones to try, written as for `NCCL_NET_PLUGIN`. With none, it is `libnccl-net.so`.
+    pub names: Vec<String>,
+    /// Whether it is used even where RDMA works.
+    pub is_preferred: bool,
+}
+
+/// What the transports need of a rank's GPU.
+#[derive(Clone)]
+pub struct RankGpu {
+    /// Its PCI address.
+    pub address: String,
+    /// Makes its context the calling thread's, until the result is dropped.
+    pub enter: Arc<dyn Fn() -> Box<dyn Any> + Send + Sync>,
+}
+
+impl RankGpu {
+    /// Calls the field of this name.
+    pub fn enter(&self) -> Box<dyn Any> {
+        (self.enter)()
+    }
+}
+
+impl std::fmt::Debug for RankGpu {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "RankGpu({})", self.address)
+    }
 }

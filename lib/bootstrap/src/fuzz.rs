@@ -32,10 +32,10 @@ fn bytes() -> impl Strategy<Value = Vec<u8>> {
 prop_compose! {
     fn card()(
         (host, pid, token) in (text(), any::<u32>(), any::<u64>()),
-        (host_hint, name, [shm, tcp, rdma], port) in any::<(u64, [u8; 16], [bool; 3], u16)>(),
+        (host_hint, name, [shm, tcp, rdma, plugin], port) in any::<(u64, [u8; 16], [bool; 4], u16)>(),
         addresses in vec(any::<std::net::IpAddr>(), 0..3),
     ) -> Card {
-        let (identity, transports) = (Identity { host, pid, token }, Transports { shm, tcp, rdma });
+        let (identity, transports) = (Identity { host, pid, token }, Transports { shm, tcp, rdma, plugin });
         Card { identity, host_hint, name, transports, port, addresses }
     }
 }

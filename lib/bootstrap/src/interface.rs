@@ -208,6 +208,39 @@ pub(crate) fn routes(
     routes.into_iter().map(|(_, address)| address).collect()
 }
 
+/// The speed of an interface. Those of virtual machines often have none.
+pub(crate) fn megabits(name: &str) -> Option<u32> {
+    std::fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok()?.trim().parse().ok()
+}
+
+/// Puts the route whose `turn` it is first, among those by interfaces that are as good as the
+/// first route's. It does so only if the user has named the interfaces, since a network of the same
+/// speed may be meant for something else.
+pub(crate) fn take_turns(
+    routes: &mut [SocketAddr],
+    (ours, filter): (&[Interface], &InterfaceFilter),
+    turn: usize,
+    speed: impl Fn(&str) -> Option<u32>,
+) {
+    let by =
+        |route: &SocketAddr| ours.iter().find(|it| it.scope == 0 && it.is_on_subnet_of(route.ip()));
+    let Some(best) =
+        routes.first().and_then(by).filter(|_| !filter.allows_all() && !filter.exclude)
+    else {
+        return;
+    };
+    let mut equals: Vec<(usize, &str)> = Vec::new();
+    for (place, one) in routes.iter().enumerate().filter_map(|(place, it)| Some((place, by(it)?))) {
+        if one.class() == best.class()
+            && speed(&one.name) == speed(&best.name)
+            && equals.iter().all(|it| it.1 != one.name)
+        {
+            equals.push((place, &one.name));
+        }
+    }
+    routes[..=equals[turn % equals.len()].0].rotate_right(1);
+}
+
 fn list() -> io::Result<Vec<Interface>> {
     let ip_and_scope = |address: SockaddrStorage| match address.as_sockaddr_in6() {
         Some(v6) => Some((IpAddr::V6(v6.ip()), v6.scope_id())),
@@ -273,6 +306,30 @@ mod tests {
         assert!(error.contains("=wlan") && error.contains("eth1 10.0.1.5"), "{error}");
         assert!(chosen("ib", Family::V6).unwrap_err().to_string().contains("IPv6"));
         assert!(chosen("eth,^eth1", Family::Any).unwrap_err().to_string().contains("whole list"));
+    }
+
+    #[test]
+    fn stripes_take_turns_over_named_interfaces_of_one_kind_and_speed() {
+        let one = |(name, net): (&str, u8)| Interface {
+            name: name.into(),
+            address: [10, net, 0, 1].into(),
+            mask: [255, 255, 0, 0].into(),
+            scope: 0,
+        };
+        let ours = [("eth0", 0), ("eth0", 1), ("eth1", 2), ("eth2", 3), ("docker0", 4)].map(one);
+        let theirs = [0, 1, 2, 3, 4, 9].map(|net| IpAddr::from([10, net, 0, 2]));
+        let firsts = |filter: &str| {
+            [0, 1, 2].map(|turn| {
+                let mut order = routes(&ours, Family::Any, &theirs, 5);
+                take_turns(&mut order, (&ours, &filter.parse().unwrap()), turn, |name| {
+                    Some(if name == "eth1" { 1000 } else { 100_000 })
+                });
+                assert!(theirs.iter().all(|&it| order.contains(&(it, 5).into())));
+                order[0].ip()
+            })
+        };
+        assert_eq!(firsts("eth,docker"), [theirs[0], theirs[3], theirs[0]]);
+        assert_eq!([firsts(""), firsts("^lo")], [[theirs[0]; 3]; 2]);
     }
 
     #[test]

@@ -28,7 +28,7 @@ pub mod wire;
 
 pub use bootstrap::{Bootstrap, PeerInfo, WeakBootstrap};
 pub use cancel::Cancel;
-pub use config::{Config, Encryption, Family, RdmaConfig, Transports};
+pub use config::{Config, Encryption, Family, PluginConfig, RankGpu, RdmaConfig, Transports};
 pub use connection::{DEAD_AFTER, Outflow, set_option};
 pub use error::{Cause, Error, Failure, Result};
 pub use frame::{MAX_FAREWELL, MAX_GATHERED, MAX_NOTICE, MAX_RANKS};

@@ -26,7 +26,7 @@ template <class Fold, class Blocks> struct Channel {
   INLINE u32 end_iteration() const { return least(args.end_iteration, rounds + args.lag); }
 
   INLINE u32 cut(u32 chunk, u32 bound) const {
-    return bound == 1 << 24 ? chunk : u32(u64(chunk) * bound >> 24) & ~(args.align - 1);
+    return bound == 1 << 24 ? chunk : u32(u64((chunk + args.align - 1) & ~(args.align - 1)) * bound >> 24) & ~(args.align - 1);
   }
 
   INLINE u32 chunk_of(Block listed) const { return blocks.is_uneven() ? u32(listed.size >> 48) * args.align : args.chunk; }
@@ -122,7 +122,7 @@ template <class Fold, class Blocks> struct Channel {
   }
 
   // Finds the operand's bytes in `round`, and waits until they may be used; false if told to stop.
-  INLINE bool prepare(u32 round, Entry& entry, u64& zero_copy) const {
+  INLINE bool prepare(u32 round, u32 unread, Entry& entry, u64& zero_copy) const {
     const Operand& op = charge.op;
     const u64 offset = locate(op, blocks.kept(), round, charge.is_message() ? op.zero_copy_place - 1 : op.place, charge.is_message() ? op.block : op.index, entry);
     if (!charge.is_message()) {
@@ -133,11 +133,14 @@ template <class Fold, class Blocks> struct Channel {
     }
     entry.address = charge.queue.slot(op.writes, args.slots + queue_of(op) * 2 * args.slot_bytes, args.slot_bytes);
     const u64 place = address_at_peer(op);
-    const bool ready = await_turn(1, zero_copy);
+    const bool ready = await_turn(unread, zero_copy);
     if (op.writes) zero_copy = place ? place + offset : 0;
     if (zero_copy) entry.address = op.writes ? 0 : zero_copy;
     return ready;
   }
+
+  // Whether a send is over before the last iteration, in which the wait for its delivery then overlaps the others.
+  INLINE bool is_drained_early(const Operand& op) const { return (args.context.flags & PROXIED) && op.writes && op.lag < args.lag; }
 
   // False if told to stop.
   INLINE bool run_batch(u32 operands, u32 iteration) const {
@@ -145,7 +148,9 @@ template <class Fold, class Blocks> struct Channel {
     const bool active = team.member < operands && has_round(blocks.kept(), iteration - op.lag);
     Entry entry = Entry();
     u64 zero_copy = 0;
-    bool stopped = active && !prepare(iteration - op.lag, entry, zero_copy);
+    const bool drains = team.member < operands && iteration + 1 == end_iteration() && charge.is_message() && is_drained_early(op) && charge.queue.is_proxied();
+    bool stopped = (active || drains) && !prepare(drains ? 0 : iteration - op.lag, !drains, entry, zero_copy);
+    if (drains) entry = Entry();
     if (team.member < operands) {
       entry.sources = op.sources, entry.destinations = op.destinations, entry.level = op.level;
       entry.action = op.action, entry.finishes = op.finishes, entry.partial = op.partial;
@@ -178,7 +183,7 @@ template <class Fold, class Blocks> struct Channel {
 #pragma unroll 1
     for (u32 first = 0; first + team.member < args.operands; first += TEAM_THREADS) {
       const Operand& op = operand(first + team.member);
-      const bool may_be_proxied = (args.context.flags & PROXIED) && op.place == PLACE_PEER && op.writes;
+      const bool may_be_proxied = (args.context.flags & PROXIED) && op.place == PLACE_PEER && op.writes && !is_drained_early(op);
       if (!address_at_peer(op) && !may_be_proxied) continue;
       take_charge(first);
       u64 unused;

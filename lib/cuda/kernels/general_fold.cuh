@@ -24,8 +24,12 @@ struct GeneralFold {
   INLINE u32 widening() const { return widening_of(type); }
   INLINE bool is_wide(bool partial) const { return partial && widening(); }
 
+  // The threads that share a whole line of elements fill whole lines of partial results with each vector, since
+  // a vector apart they would take many times as long to cross the bus. Every cut but a chunk's end falls on a line.
   INLINE u32 wide_offset(const Place& place, u32 j) const {
-    return ((place.at + (j >> widening()) * ROW_BYTES) << widening()) + (j & ((1 << widening()) - 1)) * 16;
+    const u32 row = (j >> widening()) * ROW_BYTES, part = j & ((1 << widening()) - 1), in_line = place.at % LINE_BYTES;
+    if (place.left + i32(in_line) - i32(row) < i32(LINE_BYTES)) return ((place.at + row) << widening()) + part * 16;
+    return ((place.at - in_line + row) << widening()) + part * LINE_BYTES + in_line;
   }
 
   // The rows that can be loaded as vectors. A misaligned load reads up to 15 bytes past its vector.

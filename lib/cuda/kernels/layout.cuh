@@ -2,6 +2,7 @@
 static const u32 TEAM_THREADS = 256u;
 static const u32 WARP = 32u;
 static const u32 ROW_BYTES = 512u;
+static const u32 LINE_BYTES = 128u;
 static const u32 ONE_SHOT_THREADS = 1024u;
 static const u32 TWO_SHOT_THREADS = 512u;
 static const u32 BLOCK_TEAMS = 2u;

@@ -40,7 +40,7 @@ struct Queue {
     if (!(context.flags & PROXIED) || endpoint.outbox || peer == context.rank) return;
     // The host makes a remote peer's mailboxes when a launch first needs them.
     if (!endpoint.inbox) store64(context.endpoints + sizeof(Endpoint) * peer, endpoint.inbox = load64(context.directory + 8 * peer));
-    const u32 mark = 1 + channel % context.stripes;
+    const u32 mark = 1 + (channel + (context.rank ^ peer)) % context.stripes;
     control += mark, endpoint.inbox -= mark;
     endpoint.outbox = endpoint.inbox + MAILBOX_QUEUES + context.queues * QUEUE_BYTES;
     ring_doorbell(context, peer);

@@ -10,22 +10,22 @@ use cudarc::driver::sys::CUdevice_attribute::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::distance::{BusId, distances};
+use crate::distance::{is_near, nvlinks};
 use crate::geometry::{Geometry, Mode};
 use crate::launch::Claim;
 use crate::layout::TurnBarrier;
-use crate::{Config, Gpu, P2pLevel, Result};
+use crate::{Config, Distance, Gpu, Result};
 
 /// What a rank tells the others first. All zero if it has no GPU.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Offer {
     identity: [u8; 24],
-    bus_id: BusId,
+    bus_id: String,
     multiprocessors: u32,
     /// The most ranks that it knows, from its other communicators, to run side by side on its GPU.
     sharers: u32,
     max_blocks: u32,
-    p2p_level: u32,
+    p2p_level: Option<Distance>,
     virtual_memory: u32,
     /// Whether its process takes turns with others on its GPU, and can sleep meanwhile.
     can_sleep: u32,
@@ -44,8 +44,9 @@ pub(crate) fn topology(bootstrap: &Bootstrap) -> Topology {
 /// What all ranks have agreed on.
 pub(crate) struct Agreement {
     pub geometry: Geometry,
-    /// Whether the GPUs of each machine may map each other's memory.
-    pub peer_access: bool,
+    /// The ranks of this machine whose GPUs are too far away to be mapped. `None` if no rank may map
+    /// any.
+    pub far: Option<Vec<u32>>,
     /// Whether the driver's virtual memory calls may be used.
     pub virtual_memory: bool,
     /// Whether there are several GPUs.
@@ -72,7 +73,7 @@ impl Agreement {
                     .max(1) as u32,
                 sharers: Claim::known_sharers(gpu),
                 max_blocks: config.max_blocks.unwrap_or(u32::MAX),
-                p2p_level: config.p2p_level as u32,
+                p2p_level: config.p2p_level,
                 virtual_memory: config.virtual_memory.into(),
                 can_sleep: (config.stream_waits
                     && takes_turns
@@ -126,31 +127,22 @@ impl Agreement {
             place: (0..bootstrap.rank()).filter(is_beside).count(),
             has_company: (0..bootstrap.size()).filter(is_beside).count() > 1,
         };
-        let peer_access = allows_peer_access(bootstrap, &offers, least(&|offer| offer.p2p_level))?;
+        let level = offers.iter().filter_map(|offer| offer.p2p_level).min();
+        let far = (level != Some(Distance::Loc)).then(|| far_neighbours(bootstrap, &offers, level));
         let virtual_memory = least(&|offer| offer.virtual_memory) != 0;
-        Ok(Some(Self {
-            geometry,
-            peer_access,
-            virtual_memory,
-            spans_gpus: ranks_on.len() > 1,
-            claim,
-        }))
+        Ok(Some(Self { geometry, far, virtual_memory, spans_gpus: ranks_on.len() > 1, claim }))
     }
 }
 
-/// Whether no two GPUs of one machine are farther apart than `level`.
-fn allows_peer_access(bootstrap: &Bootstrap, offers: &[Offer], level: u32) -> Result<bool> {
-    if level == P2pLevel::Loc as u32 || level >= P2pLevel::Sys as u32 {
-        return Ok(level != P2pLevel::Loc as u32);
-    }
-    let (own, machine) =
-        (&offers[bootstrap.rank() as usize], bootstrap.peer(bootstrap.rank()).host);
-    let others: Vec<_> = (0..)
-        .zip(offers)
-        .filter(|&(rank, offer)| bootstrap.peer(rank).host == machine && offer.bus_id != own.bus_id)
-        .map(|(_, offer)| offer.bus_id)
-        .collect();
-    let is_near = others.is_empty()
-        || distances(&own.bus_id, &others).into_iter().all(|distance| distance as u32 <= level);
-    all(bootstrap, is_near)
+fn far_neighbours(bootstrap: &Bootstrap, offers: &[Offer], level: Option<Distance>) -> Vec<u32> {
+    let (own, host) =
+        (&*offers[bootstrap.rank() as usize].bus_id, bootstrap.peer(bootstrap.rank()).host);
+    let neighbours = (0..bootstrap.size()).filter(|&rank| bootstrap.peer(rank).host == host);
+    let gpus: Vec<_> = neighbours.clone().map(|rank| &*offers[rank as usize].bus_id).collect();
+    let is_far = |&(place, _): &(usize, u32)| {
+        !is_near(allfold_topology::sysfs(), [own, gpus[place]], level, || {
+            nvlinks(own, &gpus)[place]
+        })
+    };
+    neighbours.enumerate().filter(is_far).map(|(_, rank)| rank).collect()
 }

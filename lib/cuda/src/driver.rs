@@ -123,6 +123,7 @@ functions! {
     retain_physical = "cuMemRetainAllocationHandle"(handle: *mut u64, address: CUdeviceptr);
     release_physical = "cuMemRelease"(handle: u64);
     export_physical = "cuMemExportToShareableHandle"(file: *mut c_int, handle: u64, kind: u32, flags: u64);
+    export_range = "cuMemGetHandleForAddressRange"(file: *mut c_int, address: CUdeviceptr, bytes: usize, kind: u32, flags: u64);
     import_physical = "cuMemImportFromShareableHandle"(handle: *mut u64, file: usize, kind: u32);
     reserve = "cuMemAddressReserve"(address: *mut CUdeviceptr, bytes: usize, alignment: usize, wanted: CUdeviceptr, flags: u64);
     unreserve = "cuMemAddressFree"(address: CUdeviceptr, bytes: usize);

@@ -1,5 +1,6 @@
 //! Setting up the mailboxes between all ranks, which they do together.
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
@@ -14,7 +15,7 @@ use crate::kernels::Kernels;
 use crate::layout::{BLANK, Endpoint, Probe, WAYS};
 use crate::mapper::Mapper;
 use crate::memory::{Pinned, Region};
-use crate::proxy::Proxy;
+use crate::proxy::{GpuDirect, Proxy};
 use crate::stream::OwnStream;
 use crate::virtual_memory::Physical;
 use crate::{Config, Gpu, Result, ipc};
@@ -24,7 +25,7 @@ use crate::{Config, Gpu, Result, ipc};
 const BUFFERED: u32 = 8 << 20;
 const BUFFERED_BETWEEN_GPUS: u32 = 128 << 20;
 
-/// Where the mailboxes between the ranks of one machine are.
+/// Where the mailboxes between the ranks of one machine are, but for the pairs that are [`Apart`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Medium {
     VirtualMemory,
@@ -36,6 +37,7 @@ pub(crate) enum Medium {
 pub(crate) struct Fabric {
     pub endpoints: Vec<Endpoint>,
     pub medium: Medium,
+    pub apart: Apart,
     /// The GPU memory that this rank's inbox takes.
     pub device_bytes: usize,
     /// Where this rank's multicast buffer is, as each rank sees it. All 0 if there is none.
@@ -44,7 +46,8 @@ pub(crate) struct Fabric {
     /// Cells in each [overflow ring](crate::overflow).
     pub overflow_depth: u32,
     pub proxy: Option<Proxy>,
-    /// The inboxes of this machine's ranks in their order, or in host memory the mailboxes.
+    /// The inboxes of this machine's ranks in their order, if they are in GPU memory, and then the
+    /// mailboxes in host memory.
     pub regions: Vec<Region>,
 }
 
@@ -60,8 +63,44 @@ struct Neighbours<'a> {
     geometry: Geometry,
 }
 
-/// The neighbours' inboxes in rank order, ours among them.
+/// The neighbours' inboxes in rank order, ours among them. One that is not mapped is empty.
 type Inboxes = Vec<Region>;
+
+/// The pairs of neighbours that do not reach each other's GPU memory, and so use the host's.
+#[derive(Clone, Default)]
+pub(crate) struct Apart {
+    /// Those that this rank is in.
+    pub peers: BTreeSet<u32>,
+    /// How many the job has.
+    pairs: usize,
+}
+
+impl Apart {
+    /// These pairs, and those of each rank with the peers that it names. Collective.
+    fn and(&self, bootstrap: &Bootstrap, peers: impl IntoIterator<Item = u32>) -> Result<Self> {
+        let named =
+            bootstrap.all_gather(&self.peers.iter().copied().chain(peers).collect::<Vec<_>>())?;
+        let pairs = (0..).zip(named).flat_map(|(rank, peers)| {
+            peers.into_iter().map(move |peer| (peer.min(rank), peer.max(rank)))
+        });
+        let (pairs, own): (BTreeSet<(u32, u32)>, _) = (pairs.collect(), bootstrap.rank());
+        let peers = pairs
+            .iter()
+            .filter(|(a, b)| own == *a || own == *b)
+            .map(|(a, b)| a + b - own)
+            .collect();
+        Ok(Self { peers, pairs: pairs.len() })
+    }
+
+    /// Whether no two neighbours are left that could use GPU memory.
+    fn is_total(&self, bootstrap: &Bootstrap) -> bool {
+        let mut hosts: Vec<_> =
+            (0..bootstrap.size()).map(|rank| bootstrap.peer(rank).host).collect();
+        hosts.sort_unstable();
+        let all = hosts.chunk_by(u32::eq).map(|ranks| ranks.len() * (ranks.len() - 1) / 2);
+        self.pairs > 0 && self.pairs == all.sum::<usize>()
+    }
+}
 
 impl Fabric {
     pub(crate) fn build(
@@ -77,23 +116,28 @@ impl Fabric {
         let ranks = (0..bootstrap.size()).filter(is_near).collect();
         let neighbours = Neighbours { bootstrap, gpu, kernels, stream, ranks, own, geometry };
         let mut endpoints = vec![Endpoint::zeroed(); bootstrap.size() as usize];
-        let mapped = if agreement.peer_access {
-            neighbours.map_device_inboxes(agreement.virtual_memory)?
+        let mapped = agreement
+            .far
+            .as_ref()
+            .map(|far| neighbours.map_device_inboxes(far, agreement.virtual_memory));
+        let (medium, mut regions, apart) = match mapped.transpose()?.flatten() {
+            Some(mapped) => mapped,
+            None => (
+                Medium::Host,
+                Vec::new(),
+                Apart { peers: neighbours.peers().collect(), pairs: usize::MAX },
+            ),
+        };
+        for peer in neighbours.peers().filter(|peer| !apart.peers.contains(peer)) {
+            endpoints[peer as usize] = neighbours.endpoint(&regions, peer);
+        }
+        let device_bytes = regions.get(neighbours.place(own)).map_or(0, |inbox| inbox.bytes);
+        let mut multicast_buffer = Default::default();
+        if apart.pairs == 0 {
+            multicast_buffer = neighbours.multicast_buffer(&regions)?;
         } else {
-            None
-        };
-        let (mut multicast_buffer, mut device_bytes) = (Default::default(), 0);
-        let (medium, regions) = match mapped {
-            Some((medium, inboxes)) => {
-                neighbours.peers().for_each(|peer| {
-                    endpoints[peer as usize] = neighbours.endpoint(&inboxes, peer)
-                });
-                multicast_buffer = neighbours.multicast_buffer(&inboxes)?;
-                device_bytes = inboxes[neighbours.place(own)].bytes;
-                (medium, inboxes)
-            }
-            None => (Medium::Host, neighbours.map_host_mailboxes(&mut endpoints)?),
-        };
+            regions.extend(neighbours.map_host_mailboxes(&apart, &mut endpoints)?);
+        }
         let turn_barrier = (geometry.mode == Mode::TimeSliced).then(|| {
             let turn_barrier =
                 share(bootstrap, PAGE as usize)?.swap_remove(0).ok_or_else(unshared)?;
@@ -106,16 +150,17 @@ impl Fabric {
                     mapper,
                     geometry.queues(),
                     geometry.first_point_to_point_queue(),
-                    config,
+                    &GpuDirect { gpu, kernels, stream, config },
                 )
             })
             .transpose()?;
-        let between_gpus = agreement.spans_gpus && medium != Medium::Host;
+        let between_gpus = agreement.spans_gpus && apart.pairs == 0;
         let overflow_depth =
             geometry.overflow_depth(if between_gpus { BUFFERED_BETWEEN_GPUS } else { BUFFERED });
         Ok(Self {
             endpoints,
             medium,
+            apart,
             device_bytes,
             multicast_buffer,
             turn_barrier,
@@ -123,6 +168,16 @@ impl Fabric {
             proxy,
             regions,
         })
+    }
+
+    /// Whether every two neighbours of the job have their mailboxes in GPU memory.
+    pub(crate) fn is_all_on_gpus(&self) -> bool {
+        self.apart.pairs == 0
+    }
+
+    /// Whether they can also map any further virtual memory of each other.
+    pub(crate) fn shares_virtual_memory(&self) -> bool {
+        self.is_all_on_gpus() && self.medium == Medium::VirtualMemory
     }
 }
 
@@ -166,15 +221,28 @@ impl Neighbours<'_> {
         Ok(multicast_buffer)
     }
 
-    /// `None` on every rank if any cannot reach a neighbour's inbox.
-    fn map_device_inboxes(&self, virtual_memory: bool) -> Result<Option<(Medium, Inboxes)>> {
-        let shared = if virtual_memory { self.share_virtual_memory()? } else { None };
-        let mapped = match shared {
-            Some(inboxes) => Some((Medium::VirtualMemory, inboxes)),
-            None => self.share_by_ipc()?.map(|inboxes| (Medium::Ipc, inboxes)),
+    /// `None` on every rank if no two neighbours reach each other's inboxes.
+    fn map_device_inboxes(
+        &self,
+        far: &[u32],
+        virtual_memory: bool,
+    ) -> Result<Option<(Medium, Inboxes, Apart)>> {
+        let far = Apart::default().and(self.bootstrap, far.iter().copied())?;
+        if far.is_total(self.bootstrap) {
+            return Ok(None);
+        }
+        let shared = if virtual_memory { self.share_virtual_memory(&far)? } else { None };
+        let (medium, (inboxes, unmapped)) = match shared {
+            Some(shared) if shared.1.pairs == far.pairs => (Medium::VirtualMemory, shared),
+            shared => match (shared, self.share_by_ipc(&far)?) {
+                (Some(shared), by_ipc) if shared.1.pairs <= by_ipc.1.pairs => {
+                    (Medium::VirtualMemory, shared)
+                }
+                (_, by_ipc) => (Medium::Ipc, by_ipc),
+            },
         };
-        let Some((medium, inboxes)) = mapped else { return Ok(None) };
-        Ok(self.prove(&inboxes)?.then_some((medium, inboxes)))
+        let apart = self.prove(&inboxes, &unmapped)?;
+        Ok((!apart.is_total(self.bootstrap)).then_some((medium, inboxes, apart)))
     }
 
     fn clear(&self, inbox: &Region) -> Result<()> {
@@ -189,7 +257,7 @@ impl Neighbours<'_> {
         self.stream.synchronize()
     }
 
-    fn share_virtual_memory(&self) -> Result<Option<Inboxes>> {
+    fn share_virtual_memory(&self, far: &Apart) -> Result<Option<(Inboxes, Apart)>> {
         let made = Physical::new(self.gpu, self.inbox_bytes())
             .and_then(|physical| Ok((Region::from(physical.map()?), physical.export()?)))
             .inspect_err(|error| tracing::info!("cannot share virtual memory: {error}"));
@@ -201,16 +269,16 @@ impl Neighbours<'_> {
         let (Ok((inbox, file)), false) = (made, sizes.contains(&0)) else { return Ok(None) };
         let mut mapped = vec![(self.own, Ok(inbox))];
         self.bootstrap.pass_round(file.as_fd(), &mut |rank, file| {
-            if rank != self.own {
+            if rank != self.own && !far.peers.contains(&rank) {
                 let physical = Physical::import(self.gpu, file, sizes[rank as usize] as usize);
                 mapped.push((rank, physical.and_then(|physical| physical.map()).map(Region::from)));
             }
             Ok(())
         })?;
-        self.if_all_mapped(mapped)
+        self.in_order(mapped, far).map(Some)
     }
 
-    fn share_by_ipc(&self) -> Result<Option<Inboxes>> {
+    fn share_by_ipc(&self, far: &Apart) -> Result<(Inboxes, Apart)> {
         let (inbox, handle) = ipc::export(self.gpu, self.inbox_bytes())?;
         self.clear(&inbox)?;
         let handles = self.bootstrap.all_gather(&handle)?;
@@ -218,26 +286,37 @@ impl Neighbours<'_> {
             let same_process = self.bootstrap.peer(peer).same_process;
             (peer, ipc::import(self.gpu, handles[peer as usize], self.inbox_bytes(), same_process))
         };
-        self.if_all_mapped(self.peers().map(import).chain([(self.own, Ok(inbox))]).collect())
+        let near = self.peers().filter(|peer| !far.peers.contains(peer));
+        self.in_order(near.map(import).chain([(self.own, Ok(inbox))]).collect(), far)
     }
 
-    fn if_all_mapped(&self, mut mapped: Vec<(u32, Result<Region>)>) -> Result<Option<Inboxes>> {
-        mapped.sort_by_key(|&(rank, _)| rank);
-        let inboxes = mapped.into_iter().map(|(rank, inbox)| {
-            inbox.inspect_err(|error| {
-                tracing::info!("cannot map the GPU memory of rank {rank}: {error}");
-            })
-        });
-        let inboxes = inboxes.collect::<Result<Inboxes>>().ok();
-        Ok(if all(self.bootstrap, inboxes.is_some())? { inboxes } else { None })
+    /// Collective.
+    fn in_order(
+        &self,
+        mapped: Vec<(u32, Result<Region>)>,
+        far: &Apart,
+    ) -> Result<(Inboxes, Apart)> {
+        let mut inboxes: Inboxes = self.ranks.iter().map(|_| Region::new(0, 0, ())).collect();
+        let mut unmapped = Vec::new();
+        for (rank, inbox) in mapped {
+            match inbox {
+                Ok(inbox) => inboxes[self.place(rank)] = inbox,
+                Err(error) => {
+                    tracing::info!("cannot map the GPU memory of rank {rank}: {error}");
+                    unmapped.push(rank);
+                }
+            }
+        }
+        Ok((inboxes, far.and(self.bootstrap, unmapped)?))
     }
 
-    /// Whether every pair's kernels really reach each other. Under ACS or an IOMMU a mapping can
-    /// succeed while its writes vanish.
-    fn prove(&self, inboxes: &Inboxes) -> Result<bool> {
+    /// Adds the pairs whose kernels do not really reach each other. Under ACS or an IOMMU a mapping
+    /// can succeed while its writes vanish.
+    fn prove(&self, inboxes: &Inboxes, unmapped: &Apart) -> Result<Apart> {
+        let mapped = || self.peers().filter(|peer| !unmapped.peers.contains(peer));
         let verdicts = Pinned::new(self.gpu, 4 * self.ranks.len())?;
         let probe = |checks: bool| {
-            for peer in self.peers() {
+            for peer in mapped() {
                 let verdict =
                     if checks { verdicts.address + 4 * self.place(peer) as u64 } else { 0 };
                 let probe = Probe { endpoint: self.endpoint(inboxes, peer), verdict };
@@ -250,8 +329,8 @@ impl Neighbours<'_> {
         all(self.bootstrap, true)?;
         probe(true)?;
         let lost =
-            self.peers().find(|&peer| verdicts.word(4 * self.place(peer)).load(Acquire) == 0);
-        if let Some(peer) = lost {
+            || mapped().filter(|&peer| verdicts.word(4 * self.place(peer)).load(Acquire) == 0);
+        if let Some(peer) = lost().next() {
             tracing::warn!(
                 "the GPUs of rank {} and {} map each other's memory, but data does not get through, as \
                  happens under ACS or an IOMMU. It goes through host memory instead, which is slower",
@@ -259,10 +338,10 @@ impl Neighbours<'_> {
                 self.bootstrap.describe(peer)
             );
         }
-        all(self.bootstrap, lost.is_none())
+        unmapped.and(self.bootstrap, lost())
     }
 
-    fn map_host_mailboxes(&self, endpoints: &mut [Endpoint]) -> Result<Vec<Region>> {
+    fn map_host_mailboxes(&self, apart: &Apart, endpoints: &mut [Endpoint]) -> Result<Vec<Region>> {
         let (inboxes, mut regions) = (share(self.bootstrap, self.inbox_bytes())?, Vec::new());
         let mut pin = |reader: u32, writer| -> Result<u64> {
             let inbox = inboxes[reader as usize].as_ref().ok_or_else(unshared)?;
@@ -272,7 +351,7 @@ impl Neighbours<'_> {
             regions.push(mailbox);
             Ok(address)
         };
-        for peer in self.peers() {
+        for &peer in &apart.peers {
             endpoints[peer as usize] =
                 Endpoint { inbox: pin(self.own, peer)?, outbox: pin(peer, self.own)? };
         }

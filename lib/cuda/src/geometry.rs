@@ -9,7 +9,7 @@ use std::ops::Range;
 use allfold_plan::{Channels, KernelCost, Kernels, Kind, Limits, LinkCost, Profile};
 
 use crate::layout::{
-    BLOCK_TEAMS, CELL_HEADER_BYTES, HEADER_BYTES, MAILBOX_QUEUES, ONE_SHOT_BLOCKS,
+    BLOCK_TEAMS, CELL_HEADER_BYTES, HEADER_BYTES, LINE_BYTES, MAILBOX_QUEUES, ONE_SHOT_BLOCKS,
     ONE_SHOT_THREADS, QUEUE_BYTES, ROW_BYTES, WAYS,
 };
 
@@ -17,8 +17,7 @@ const KIB: u32 = 1 << 10;
 const MIB: u32 = 1 << 20;
 /// The largest page that a host may have, since mailboxes are pinned one by one.
 pub(crate) const PAGE: u32 = 64 * KIB;
-/// Cuts fall on whole cache lines.
-const ALIGN: u32 = 128;
+
 /// Larger messages mean fewer waits, but on an H100 they no longer stay in the L2 cache.
 const CACHED_MESSAGE: u32 = 44 * KIB;
 /// What the mailboxes and multicast buffer of up to eight ranks may hold, which leaves some of 64
@@ -168,7 +167,7 @@ impl Geometry {
                 network_partial_bytes: 2 * NETWORK_MESSAGE as usize,
                 round_bytes: usize::MAX,
                 scratch_bytes: self.scratch_bytes as usize,
-                align_bytes: ALIGN as usize,
+                align_bytes: LINE_BYTES as usize,
             },
             mapped: LinkCost { latency, per_message: 0.0, per_byte },
             queued: Profile::HOST.queued,
@@ -184,14 +183,14 @@ impl Geometry {
     /// are fitted on loopback, and those of RDMA are an estimate.
     pub(crate) fn across_hosts(&self, stripes: u32, over_tcp: bool) -> (Profile, Channels) {
         let queued = match over_tcp {
-            true => LinkCost { latency: 15_000.0, per_message: 5000.0, per_byte: 0.25 },
+            true => LinkCost { latency: 20_000.0, per_message: 6000.0, per_byte: 0.27 },
             false => LinkCost { latency: 7000.0, per_message: 300.0, per_byte: 0.015 },
         };
         let channels = Channels {
             count: self.channels,
             stripes,
             per_byte: MULTIPROCESSOR_PER_BYTE,
-            buffer_budget: 48 << 20,
+            buffer_budget: if self.ranks <= MANY_RANKS { 48 << 20 } else { 34 << 20 },
             buffer_bytes: |message| 2 * network_buffer_bytes(message),
         };
         (Profile { queued, ..self.profile(Kind::AllReduce, true) }, channels)

@@ -2,12 +2,14 @@
 
 use std::ffi::CStr;
 use std::ptr;
+use std::sync::Arc;
+
+use allfold_bootstrap::RankGpu;
 
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode,
 };
 
-use crate::distance::BusId;
 use crate::driver::{Driver, output};
 use crate::{Error, Result};
 
@@ -86,11 +88,19 @@ impl Gpu {
         self.device
     }
 
-    pub(crate) fn bus_id(&self) -> Result<BusId> {
+    /// Its PCI address.
+    pub(crate) fn bus_id(&self) -> Result<String> {
         // SAFETY: the pointer is to a local, whose last byte stays 0.
-        output(BusId::default(), |id| unsafe {
+        let id = output([0; 16], |id| unsafe {
             self.driver.device_bus_id(id.as_mut_ptr(), id.len() as i32 - 1, self.device)
-        })
+        })?;
+        Ok(CStr::from_bytes_until_nul(&id).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    /// What the transports need of it.
+    pub fn for_transports(&self) -> Result<RankGpu> {
+        let gpu = self.clone();
+        Ok(RankGpu { address: self.bus_id()?, enter: Arc::new(move || Box::new(gpu.enter())) })
     }
 
     /// The other GPUs of this process that can reach this one's memory.

@@ -45,6 +45,8 @@ shared! {
     const WARP = 32;
     /// What a warp moves with one instruction: a vector for each thread.
     const ROW_BYTES = 16 * WARP;
+    /// A cache line. A plan's cuts fall on whole lines of elements.
+    const LINE_BYTES = 128;
     /// The most threads in a block of the one-shot kernel.
     const ONE_SHOT_THREADS = 1024;
     /// The most threads in a block of the two-shot kernel.

@@ -36,8 +36,8 @@ mod zero_copy;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use allfold_topology::Distance;
 pub use cudarc;
-pub use distance::P2pLevel;
 pub use engine::{Engine, MappedWindow, MemoryUse};
 pub use error::Error;
 pub use gpu::{Gpu, GpuInfo, Survey, survey};
@@ -61,8 +61,12 @@ pub struct Config {
     /// The most thread blocks of a kernel.
     pub max_blocks: Option<u32>,
     /// How far apart GPUs may be and still map each other's memory. Beyond it, data goes through
-    /// the host's.
-    pub p2p_level: P2pLevel,
+    /// the host's. If `None`, only pairs that are known to be apart by a host bridge do not.
+    pub p2p_level: Option<Distance>,
+    /// How far a GPU may be from its adapters for those to read and write its memory.
+    pub gpu_direct_level: Distance,
+    /// Whether their writes are flushed even on a GPU that does not need it.
+    pub force_flush: bool,
     /// Whether the driver's virtual memory calls may be used. If not, ranks share memory by CUDA
     /// IPC.
     pub virtual_memory: bool,

@@ -8,14 +8,14 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use allfold_os::SharedMemory;
+use allfold_os::{Descriptor, SharedMemory};
 use cudarc::driver::sys::CU_MEMHOSTREGISTER_DEVICEMAP;
 
 use crate::driver::output;
 use crate::geometry::PAGE;
 use crate::ipc::Plain;
 use crate::spares::{Parks, Spares};
-use crate::virtual_memory::{Mapping, Physical};
+use crate::virtual_memory::{Mapping, Physical, exported};
 use crate::{Gpu, Result};
 
 /// Memory of any kind, with whatever keeps it in place.
@@ -37,6 +37,17 @@ impl Region {
 
     pub(crate) fn pinned(&self) -> Option<&Pinned> {
         self.keeps.downcast_ref()
+    }
+
+    /// A dma-buf for all of it, which is whole pages of device memory.
+    pub(crate) fn dma_buf(&self, gpu: &Gpu) -> Result<Descriptor> {
+        const DMA_BUF: u32 = 1;
+        // SAFETY: the range is ours, and the call makes a descriptor.
+        unsafe {
+            exported(gpu, |file| {
+                gpu.driver.export_range(file, self.address, self.bytes, DMA_BUF, 0)
+            })
+        }
     }
 
     /// Device memory that only this rank uses.

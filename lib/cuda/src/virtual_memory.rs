@@ -25,6 +25,20 @@ fn location(device: CUdevice) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
 }
 
+/// # Safety
+/// If `export` succeeds, it has written a new descriptor.
+pub(crate) unsafe fn exported(
+    gpu: &Gpu,
+    export: impl FnOnce(&mut i32) -> Result<()>,
+) -> Result<Descriptor> {
+    let _inside = gpu.enter()?;
+    // SAFETY: the caller's promise.
+    let file = unsafe { OwnedFd::from_raw_fd(output(-1, export)?) };
+    // The copy is closed on `exec`, which the driver does not promise of its own.
+    Descriptor::duplicate(std::os::fd::AsFd::as_fd(&file))
+        .map_err(|error| allfold_bootstrap::Error::system("share GPU memory", error).into())
+}
+
 /// A reference to physical memory on some GPU.
 pub(crate) struct Physical {
     gpu: Gpu,
@@ -85,16 +99,12 @@ impl Physical {
     }
 
     pub(crate) fn export(&self) -> Result<Descriptor> {
-        let _inside = self.gpu.enter()?;
-        // SAFETY: the pointer is to a local, and gets a new descriptor.
-        let file = unsafe {
-            OwnedFd::from_raw_fd(output(-1, |file| {
+        // SAFETY: the handle is ours, and the call makes a descriptor.
+        unsafe {
+            exported(&self.gpu, |file| {
                 self.gpu.driver.export_physical(file, self.handle, FILE.0, 0)
-            })?)
-        };
-        // The copy is closed on `exec`, which the driver does not promise of its own.
-        Descriptor::duplicate(std::os::fd::AsFd::as_fd(&file))
-            .map_err(|error| allfold_bootstrap::Error::system("share GPU memory", error).into())
+            })
+        }
     }
 
     /// Maps all of it for this GPU's kernels. The mapping keeps it alive.

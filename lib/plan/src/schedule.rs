@@ -187,10 +187,12 @@ impl Schedule {
     pub fn extent(&self, span: Span, round: usize) -> Extent {
         let base = round * self.chunk;
         let chunk = self.chunk.min(self.count - base);
+        // Cutting a short chunk as it is would leave its last share longer than a full chunk's.
+        let rounded = (chunk + self.align - 1) & !(self.align - 1);
         let cut = |bound: u32| match bound {
             Span::ONE => chunk,
             _ => {
-                (chunk as u64 * u64::from(bound) / u64::from(Span::ONE)) as usize
+                (rounded as u64 * u64::from(bound) / u64::from(Span::ONE)) as usize
                     & !(self.align - 1)
             }
         };

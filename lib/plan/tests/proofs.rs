@@ -95,6 +95,28 @@ fn scattered_and_uneven_domains() {
     );
 }
 
+/// A chunk that falls just short of full has the longest last share.
+#[test]
+fn every_length_keeps_within_its_messages_and_its_scratch() {
+    for (ranks, per_domain) in [(2, 2), (4, 2), (6, 3), (8, 4)] {
+        let (topology, limits) =
+            (placed(ranks, |rank| rank / per_domain), Limits { align_bytes: 16, ..limits(ranks) });
+        let request = Request::from(&call(Kind::AllReduce, 0, DataType::Float32));
+        for algorithm in Algorithm::across_hosts(request.kind, &topology, 16) {
+            let plans = plans(algorithm, request, &topology, limits);
+            for count in 1..300 {
+                let proof = prove(
+                    &plans,
+                    request,
+                    &topology,
+                    Trial { count, links: Links::Device, ..TRIAL },
+                );
+                assert_eq!(proof, Ok(()), "{algorithm} of {count} among {ranks}");
+            }
+        }
+    }
+}
+
 #[test]
 fn a_thousand_ranks() {
     let limits = Limits { message_bytes: 4096, network_partial_bytes: 4096, ..limits(1024) };

@@ -20,7 +20,8 @@ pub struct Message<'a> {
     /// The header that was sent.
     pub header: Header,
     /// The bytes, which stay at this address until the message is released or the worker dropped.
-    /// Those of a put lie in the region that they were put into.
+    /// Those of a put lie in the region that they were put into. If that is a GPU's, there are none
+    /// here, at their address.
     pub payload: &'a [u8],
 }
 

@@ -3,11 +3,14 @@
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 /// What carries a worker's messages to one peer.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Link {
     Shm,
     Tcp,
     Rdma,
+    Plugin,
+    /// RDMA or TCP, as a handshake has yet to decide.
+    UnprovedRdma,
 }
 
 #[derive(Default)]
@@ -45,7 +48,14 @@ impl Traffic {
 
     /// The name of the transport that leads to `peer`.
     pub fn link(&self, peer: u32) -> &'static str {
-        ["shm", "tcp", "rdma"][usize::from(self.0[peer as usize].link.load(Relaxed))]
+        ["shm", "tcp", "rdma", "plugin", "rdma"]
+            [usize::from(self.0[peer as usize].link.load(Relaxed))]
+    }
+
+    /// Whether RDMA leads to `peer`, once a handshake has decided that.
+    pub fn is_rdma(&self, peer: u32) -> Option<bool> {
+        let link = self.0[peer as usize].link.load(Relaxed);
+        (link != Link::UnprovedRdma as u8).then_some(link == Link::Rdma as u8)
     }
 
     /// The bytes of payload that were sent to `peer`.

@@ -9,12 +9,15 @@
 //! learn from the control plane whom to blame for a failure. A connection that ends is a failure
 //! only if something is still to be sent on it, because a peer that has finished may leave.
 
-use std::{os::fd::RawFd, sync::Arc};
+use std::os::fd::RawFd;
 
 use allfold_bootstrap::Result;
-use allfold_os::SharedMemory;
+use allfold_topology::Distance;
 
-use crate::{Envelope, Header, MAX_MESSAGE, Message, Outcome, Region, Slice, shm::Slot};
+use crate::{
+    Envelope, Header, MAX_MESSAGE, Message, Outcome, Region, Slice, handshake::Connection,
+    region::Memory, shm::Slot,
+};
 
 /// Plans count on a network endpoint to take this many messages, of this many bytes together,
 /// whether or not the peer is calling its worker.
@@ -90,7 +93,7 @@ impl Interest {
 
 pub(crate) trait Transport {
     /// Lets puts read and write `memory`, and adds to `region` what peers need to know for that.
-    fn register(&mut self, memory: &Arc<SharedMemory>, region: &mut Region) -> Result<()>;
+    fn register(&mut self, memory: &Memory, region: &mut Region) -> Result<()>;
 
     /// Whether a message of `bytes` could be sent now.
     fn has_room(&mut self, endpoint: u32, bytes: usize) -> Outcome<bool>;
@@ -179,4 +182,18 @@ pub(crate) trait Transport {
     fn copied_bytes(&self) -> u64 {
         0
     }
+}
+
+/// A transport through network adapters, whose peers it takes over after a
+/// [handshake](crate::handshake).
+pub(crate) trait Adapters: Transport + Send {
+    /// Takes over a peer whose handshake has proved this connection.
+    fn adopt(&mut self, peer: u32, connection: Connection);
+
+    /// How far the rank's GPU is from its adapters, or why they cannot reach a GPU's memory.
+    fn gpu_distance(&self) -> Result<Distance, String>;
+
+    /// Has each adapter copy `from` to the next part of `to`, and says how many there were. Both
+    /// are this worker's. It waits for the adapters, for some seconds at most.
+    fn copy_within(&mut self, from: Slice, to: Slice) -> Result<usize, String>;
 }

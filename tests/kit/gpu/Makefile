@@ -4,6 +4,11 @@ KERNELS ?= $(abspath ../../../lib/cuda/kernels)
 COMPILE := $(CXX) -std=c++17 -g1 -fPIC -fvisibility=hidden -fcf-protection=none -Wall -Werror -MMD -MP -c
 OBJECTS := $(OUT)/kernels.o $(OUT)/driver.o $(OUT)/grid.o
 
+all: $(OUT)/libcuda.so.1 $(OUT)/verbs.so
+
+$(OUT)/verbs.so: verbs.cpp Makefile | $(OUT)
+	$(CXX) -shared -fPIC -O1 -Wall -Werror $< -o $@
+
 # cudarc looks for libcuda.so first. The move keeps the old library whole for programs that are running.
 $(OUT)/libcuda.so.1: $(OBJECTS)
 	$(CXX) -shared -pthread -Wl,-soname,libcuda.so.1,-z,defs,-z,nodelete $^ -o $@.new

@@ -7,7 +7,7 @@ use allfold_test_kit::{Case, Job, Launch, Placement, Program, Rng, assert_contai
 
 use crate::host::{limit_locked_memory, pinned_bytes};
 
-const CONNECTION_BYTES: usize = 260 << 10;
+const CONNECTION_BYTES: usize = 264 << 10;
 
 /// All ranks talk to each other, and report how many connections they pin. The argument is rank 1's
 /// locked-memory limit.

@@ -4,6 +4,7 @@
 mod agreement;
 mod collectives;
 mod host;
+mod rails;
 mod resources;
 mod two_guests;
 mod worker;

@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 fn workers() -> [Worker; 2] {
     let mut config = Config::default();
-    config.transports = Transports { shm: false, tcp: false, rdma: true };
+    config.transports = Transports { shm: false, tcp: false, rdma: true, plugin: false };
     config.interfaces = "=lo".parse().unwrap();
     let (id, config) = (&UniqueId::new(&config).unwrap(), &config);
     let open = |rank| {
@@ -91,7 +91,7 @@ fn awkward_lengths() -> Vec<usize> {
 
 #[test]
 fn messages_of_every_length_arrive_in_order_with_and_without_wide_rings() {
-    const NARROW: usize = 2 * (260 << 10);
+    const NARROW: usize = 2 * (264 << 10);
     const WIDE: usize = 4 * (2 * MAX_MESSAGE + 4096);
     let program = Program::new(|rank| {
         let limited = rank.argument == "limited";
@@ -208,7 +208,7 @@ fn a_put_beyond_the_registered_memory_fails_the_job_and_writes_nothing() {
         let [mut sender, mut receiver] = workers();
         let ((ours, source), (theirs, target)) = (region(&mut sender), region(&mut receiver));
         source.fill(7);
-        let (owner, index, bytes, key): (u32, u32, usize, Option<(u64, u32)>) =
+        let (owner, index, bytes, key): (u32, u32, usize, Option<(u64, u16, [u32; 16])>) =
             wire::decode(&wire::encode(&theirs)).unwrap();
         let overstated = wire::encode(&(owner, index, bytes + 1, key.filter(|_| has_key)));
         let to = wire::decode::<Region>(&overstated).unwrap().slice(bytes - 99, 100).unwrap();
@@ -222,6 +222,33 @@ fn a_put_beyond_the_registered_memory_fails_the_job_and_writes_nothing() {
         assert!(failures.iter().flatten().any(|it| it.message.contains(words)), "{failures:?}");
         assert!(*target == vec![0; REGION_BYTES]);
     }
+}
+
+#[test]
+fn a_long_message_from_the_allocators_memory_is_not_copied_by_its_sender() {
+    let ([mut sender, mut receiver], (header, payload)) = (workers(), message(1, MAX_MESSAGE));
+    let start = allfold_transport::allocate(MAX_MESSAGE).unwrap();
+    // SAFETY: the allocation is this long, and is freed last.
+    let ours = unsafe { slice::from_raw_parts_mut(start.as_ptr(), MAX_MESSAGE) };
+    ours.copy_from_slice(&payload);
+    // The first finds no connection, and the second no wide ring.
+    let copied = [0; 4].map(|_| {
+        let before = sender.copied_bytes();
+        // SAFETY: the bytes never change.
+        until(&mut sender, |it| {
+            it.send(&[1], &header, unsafe { Payload::stable(ours) }).unwrap().is_some()
+        });
+        until(&mut receiver, |it| sender.flush().is_ok() && it.peek(0).unwrap().is_some());
+        assert!(receiver.peek(0).unwrap().unwrap().payload == payload);
+        receiver.release(0).unwrap();
+        until(&mut sender, |it| receiver.flush().is_ok() && it.flush().unwrap());
+        sender.copied_bytes() - before
+    });
+    assert_eq!(copied[2..], [0, 0]);
+    let pinned = pinned_bytes();
+    // SAFETY: nothing uses it any more.
+    assert!(unsafe { allfold_transport::free(start.as_ptr()) });
+    assert!(pinned_bytes() + MAX_MESSAGE <= pinned);
 }
 
 /// A sleeper that missed its event would be saved by its timeout, and only be slow.

@@ -34,7 +34,9 @@ impl Attempt {
         size: u32,
         with: &Recipe,
     ) -> Result<Bootstrap> {
-        let joined = Bootstrap::join(&id.0, rank, size, &net_config(&with.values), &self.cancel);
+        let mut config = net_config(&with.values);
+        config.gpu = with.gpu.as_ref().map(|gpu| gpu.for_transports()).transpose()?;
+        let joined = Bootstrap::join(&id.0, rank, size, &config, &self.cancel);
         self.found_no_root
             .store(matches!(joined, Err(allfold_bootstrap::Error::Unreachable(_))), SeqCst);
         let bootstrap = joined.map_err(|error| self.check().err().unwrap_or(error.into()))?;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use allfold_bootstrap::{Encryption, Family, InterfaceFilter, Transports};
-use allfold_cuda::P2pLevel;
+use allfold_cuda::Distance;
 use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
@@ -88,11 +88,20 @@ pub(crate) struct Values {
     pub(crate) host_id: Option<String>,
     pub(crate) shm_disable: Option<bool>,
     pub(crate) p2p_disable: Option<bool>,
-    pub(crate) p2p_level: Option<P2pLevel>,
+    pub(crate) p2p_level: Option<Distance>,
     pub(crate) p2p_direct_disable: Option<bool>,
     pub(crate) local_register: Option<bool>,
     pub(crate) cumem_enable: Option<bool>,
-    pub(crate) network: Option<Network>,
+    /// `None` inside stands for a plug-in's name.
+    pub(crate) network: Option<Option<Network>>,
+    pub(crate) plugins: Option<Vec<String>>,
+    pub(crate) gpu_direct_level: Option<Distance>,
+    pub(crate) force_flush: Option<bool>,
+    pub(crate) cross_nic: Option<bool>,
+    pub(crate) ib_timeout: Option<u8>,
+    pub(crate) ib_retries: Option<u8>,
+    pub(crate) ib_queue_pairs: Option<u8>,
+    pub(crate) ib_relaxed_ordering: Option<bool>,
     pub(crate) ib_disable: Option<bool>,
     pub(crate) ib_hca: Option<String>,
     pub(crate) ib_gid_index: Option<i32>,
@@ -113,9 +122,9 @@ pub(crate) struct Values {
 }
 
 impl Values {
-    pub(crate) fn p2p_level(&self) -> P2pLevel {
-        let disabled = (self.p2p_disable == Some(true)).then_some(P2pLevel::Loc);
-        disabled.or(self.p2p_level).unwrap_or_default()
+    pub(crate) fn p2p_level(&self) -> Option<Distance> {
+        let disabled = (self.p2p_disable == Some(true)).then_some(Distance::Loc);
+        disabled.or(self.p2p_level)
     }
 
     pub(crate) fn max_blocks(&self) -> Option<u32> {
@@ -165,7 +174,7 @@ pub static TABLE: &[Setting] = &[
     },
     Setting {
         name: "ALLFOLD_TRANSPORT",
-        choices: "`auto`, or a list of `shm`, `tcp` and `rdma`",
+        choices: "`auto`, or a list of `shm`, `tcp`, `rdma` and `plugin`",
         default: "`auto`",
         purpose: "The links that ranks may use. Each pair takes the fastest that both can.",
         read: Text(|to, text| set(&mut to.transports, value::transports(text))),
@@ -330,9 +339,9 @@ pub static TABLE: &[Setting] = &[
     Setting {
         name: "NCCL_P2P_LEVEL",
         choices: "`LOC`, `NVL`, `PIX`, `PXB`, `PHB` or `SYS`, or NCCL's other names and numbers",
-        default: "`SYS`",
-        purpose: "How far apart two GPUs may be and still map each other's memory.",
-        read: Text(|to, text| set(&mut to.p2p_level, value::p2p_level(text))),
+        default: "`PXB`, where NVML can tell",
+        purpose: "How far apart two GPUs may be and still map each other's memory. Each pair decides for itself.",
+        read: Text(|to, text| set(&mut to.p2p_level, value::distance(text))),
     },
     Setting {
         name: "NCCL_P2P_DIRECT_DISABLE",
@@ -357,10 +366,40 @@ pub static TABLE: &[Setting] = &[
     },
     Setting {
         name: "NCCL_NET",
-        choices: "`Socket` or `IB`",
-        default: "either",
-        purpose: "`Socket` takes `rdma` out of `ALLFOLD_TRANSPORT`, and `IB` takes out `tcp`.",
-        read: Text(|to, text| set(&mut to.network, Network::named(text))),
+        choices: "`Socket`, `IB` or a plug-in's name",
+        default: "any",
+        purpose: "`Socket` leaves only `tcp` between hosts, and `IB` only `rdma`. Any other name puts the network plug-in before RDMA.",
+        read: Text(|to, text| set(&mut to.network, Some(Network::named(text)))),
+    },
+    Setting {
+        name: "NCCL_NET_PLUGIN",
+        choices: "`none`, or a list of files and of the `NAME`s of `libnccl-net-NAME.so`",
+        default: "`libnccl-net.so`, where RDMA does not work",
+        purpose: "The [network plug-in](plugins.md). The first that starts is used, before RDMA.",
+        read: Text(|to, text| set(&mut to.plugins, value::plugins(text))),
+    },
+    Setting {
+        name: "NCCL_NET_GDR_LEVEL",
+        choices: "as for `NCCL_P2P_LEVEL`",
+        default: "`PXB`",
+        purpose: "How far a GPU may be from its RDMA adapters for those to read and write its memory. `LOC` turns GPUDirect off.",
+        read: Text(|to, text| set(&mut to.gpu_direct_level, value::distance(text))),
+    },
+    Setting {
+        name: "NCCL_NET_FORCE_FLUSH",
+        choices: SWITCH,
+        default: "`0`",
+        purpose: "Flushes what an adapter has written to a GPU, even on those that need no flush.",
+        read: Text(|to, text| set(&mut to.force_flush, value::nccl_switch(text))),
+    },
+    Setting {
+        name: "NCCL_CROSS_NIC",
+        choices: "`0`, `1` or `2`",
+        default: "`2`",
+        purpose: "`0` joins only RDMA ports of the same rail, and spares a rail-only fabric the failed tries.",
+        read: Text(|to, text| {
+            set(&mut to.cross_nic, value::number_in(text, 0..=2).map(|it| it != 0))
+        }),
     },
     Setting {
         name: "NCCL_IB_DISABLE",
@@ -436,6 +475,38 @@ pub static TABLE: &[Setting] = &[
         purpose: "The traffic class of RoCE packets.",
         read: Text(|to, text| {
             set(&mut to.ib_traffic_class, text.parse().ok().filter(|tc| (-1..256).contains(tc)))
+        }),
+    },
+    Setting {
+        name: "NCCL_IB_TIMEOUT",
+        choices: "a number from 0 to 31",
+        default: "`20`",
+        purpose: "An RDMA packet is sent again after 4.096 µs times 2 to this power, or never for 0.",
+        read: Text(|to, text| set(&mut to.ib_timeout, value::number_in(text, 0..=31))),
+    },
+    Setting {
+        name: "NCCL_IB_RETRY_CNT",
+        choices: "a number from 0; more than 7 counts as 7",
+        default: "`6`",
+        purpose: "How often it is sent again before its path is given up.",
+        read: Text(|to, text| {
+            set(&mut to.ib_retries, value::number_in(text, 0..=255).map(|it| it.min(7)))
+        }),
+    },
+    Setting {
+        name: "NCCL_IB_QPS_PER_CONNECTION",
+        choices: "a number from 1 to 128",
+        default: "`1`",
+        purpose: "The queue pairs between two ports, which a fabric can route apart. A connection stripes over at most 8 in all.",
+        read: Text(|to, text| set(&mut to.ib_queue_pairs, value::number_in(text, 1..=128))),
+    },
+    Setting {
+        name: "NCCL_IB_PCI_RELAXED_ORDERING",
+        choices: "`0`, `1` or `2`",
+        default: "`2`",
+        purpose: "`0` keeps an adapter's writes to memory in order on the PCI bus, which is slower on some hosts.",
+        read: Text(|to, text| {
+            set(&mut to.ib_relaxed_ordering, value::number_in(text, 0..=2).map(|it| it != 0))
         }),
     },
     Setting {

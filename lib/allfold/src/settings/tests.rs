@@ -148,7 +148,7 @@ fn typos_get_a_warning_and_nccls_oddities_stop_nothing() {
 
 #[test]
 fn the_p2p_level_is_read_as_nccl_reads_it() {
-    use allfold_cuda::P2pLevel::*;
+    use allfold_cuda::Distance::*;
     let level = |environment: &[_]| load(environment, &[]).unwrap().values.p2p_level();
     for (texts, expected) in [
         (&["LOC", "loc", "0", "00"][..], Loc),
@@ -156,15 +156,21 @@ fn the_p2p_level_is_read_as_nccl_reads_it() {
         (&["Pix", "1", "'1'", "1.0"], Pix),
         (&["PXB", "P2C", "PXN", "2", "0x2"], Pxb),
         (&["PHB", "3", "03"], Phb),
-        (&["SYS", "4", "5", "99999999999999999999999", "", "near", "-1"], Sys),
+        (&["SYS", "4", "5", "99999999999999999999999"], Sys),
     ] {
         for text in texts {
-            assert_eq!(level(&[("NCCL_P2P_LEVEL", text)]), expected, "{text}");
+            assert_eq!(level(&[("NCCL_P2P_LEVEL", text)]), Some(expected), "{text}");
         }
+    }
+    for text in ["", "near", "-1"] {
+        assert_eq!(level(&[("NCCL_P2P_LEVEL", text)]), None, "{text}");
     }
     assert!(load(&[("NCCL_P2P_LEVEL", "near")], &[]).unwrap().warnings[0].contains("`PXB`"));
     for (disable, expected) in [("1", Loc), ("0x1", Loc), ("0", Nvl)] {
-        assert_eq!(level(&[("NCCL_P2P_LEVEL", "NVL"), ("NCCL_P2P_DISABLE", disable)]), expected);
+        assert_eq!(
+            level(&[("NCCL_P2P_LEVEL", "NVL"), ("NCCL_P2P_DISABLE", disable)]),
+            Some(expected)
+        );
     }
 }
 
@@ -175,10 +181,23 @@ fn nccls_ways_to_avoid_a_path_reach_the_links_and_the_gpu() {
     for (name, tcp, rdma) in [("socket", true, false), ("IB", false, true), ("OFI", true, true)] {
         assert_eq!(
             net("NCCL_NET", name).transports,
-            allfold_bootstrap::Transports { shm: true, tcp, rdma }
+            allfold_bootstrap::Transports { shm: true, tcp, rdma, plugin: tcp && rdma }
         );
     }
-    assert!(load(&[("NCCL_NET", "OFI")], &[]).unwrap().warnings[0].contains("`Socket`"));
+    assert!(
+        net("NCCL_NET", "AWS Libfabric").plugin.is_preferred
+            && !net("NCCL_IB_TC", "1").plugin.is_preferred
+    );
+    assert_eq!(net("NCCL_NET_PLUGIN", "ofi, /opt/x.so,").plugin.names, ["ofi", "/opt/x.so"]);
+    assert!(!net("NCCL_NET_PLUGIN", "None").transports.plugin);
+    assert_eq!(net("NCCL_IB_TIMEOUT", "22").rdma.timeout, 22);
+    assert_eq!(net("NCCL_IB_RETRY_CNT", "13").rdma.retries, 7);
+    assert_eq!(net("NCCL_IB_QPS_PER_CONNECTION", "4").rdma.queue_pairs, 4);
+    assert!(!net("NCCL_IB_PCI_RELAXED_ORDERING", "0").rdma.relaxed_ordering);
+    assert!(
+        !net("NCCL_CROSS_NIC", "0").rdma.crosses_rails
+            && net("NCCL_CROSS_NIC", "2").rdma.crosses_rails
+    );
     assert_eq!(
         net("NCCL_IB_ADDR_FAMILY", "AF_INET6").rdma.address_family,
         allfold_bootstrap::Family::V6

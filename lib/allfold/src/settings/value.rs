@@ -9,7 +9,7 @@ use std::{
 };
 
 use allfold_bootstrap::{Family, Transports};
-use allfold_cuda::P2pLevel;
+use allfold_cuda::Distance;
 use tracing::level_filters::LevelFilter;
 
 /// Removes spaces and one pair of quotes from around a value.
@@ -68,16 +68,17 @@ pub(super) fn transports(text: &str) -> Option<Transports> {
     if text == "auto" {
         return Some(Transports::default());
     }
-    let mut chosen = Transports { shm: false, tcp: false, rdma: false };
+    let mut chosen = Transports { shm: false, tcp: false, rdma: false, plugin: false };
     for name in text.split([',', ';', '+', ' ', '\t']).filter(|name| !name.is_empty()) {
         match name {
             "shm" => chosen.shm = true,
             "tcp" => chosen.tcp = true,
             "rdma" => chosen.rdma = true,
+            "plugin" | "plug-in" => chosen.plugin = true,
             _ => return None,
         }
     }
-    (chosen.shm || chosen.tcp || chosen.rdma).then_some(chosen)
+    (chosen.shm || chosen.tcp || chosen.rdma || chosen.plugin).then_some(chosen)
 }
 
 pub(super) fn ports(text: &str) -> Option<RangeInclusive<u16>> {
@@ -109,16 +110,28 @@ pub(super) fn nccl_level(text: &str) -> Option<LevelFilter> {
 
 /// NCCL's distances that lie between two of ours count as the shorter one. Its numbers are from
 /// before NVLink had a level.
-pub(super) fn p2p_level(text: &str) -> Option<P2pLevel> {
+pub(super) fn distance(text: &str) -> Option<Distance> {
     Some(match (&*text.to_ascii_uppercase(), nccl_number(text)) {
-        ("LOC", _) | (_, Some(0)) => P2pLevel::Loc,
-        ("NVL" | "NVB" | "C2C", _) => P2pLevel::Nvl,
-        ("PIX", _) | (_, Some(1)) => P2pLevel::Pix,
-        ("PXB" | "P2C" | "PXN", _) | (_, Some(2)) => P2pLevel::Pxb,
-        ("PHB", _) | (_, Some(3)) => P2pLevel::Phb,
-        ("SYS", _) | (_, Some(4..)) => P2pLevel::Sys,
+        ("LOC", _) | (_, Some(0)) => Distance::Loc,
+        ("NVL" | "NVB" | "C2C", _) => Distance::Nvl,
+        ("PIX", _) | (_, Some(1)) => Distance::Pix,
+        ("PXB" | "P2C" | "PXN", _) | (_, Some(2)) => Distance::Pxb,
+        ("PHB", _) | (_, Some(3)) => Distance::Phb,
+        ("SYS", _) | (_, Some(4..)) => Distance::Sys,
         _ => return None,
     })
+}
+
+pub(super) fn number_in(text: &str, range: RangeInclusive<u8>) -> Option<u8> {
+    nccl_number(text)?.try_into().ok().filter(|number| range.contains(number))
+}
+
+/// An empty list stands for `none`.
+pub(super) fn plugins(text: &str) -> Option<Vec<String>> {
+    let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
+    let names: Vec<_> = names.map(String::from).collect();
+    let is_off = names.first()?.eq_ignore_ascii_case("none");
+    Some(if is_off { Vec::new() } else { names })
 }
 
 pub(super) fn family(text: &str) -> Option<Family> {

@@ -17,6 +17,7 @@ mod growth;
 mod guest;
 mod joining;
 mod one_sided;
+mod plugin;
 mod stalls;
 mod stores;
 mod subsets;

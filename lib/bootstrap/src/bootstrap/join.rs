@@ -36,6 +36,7 @@ impl Bootstrap {
         let mut config = Config { one_host, ..config.clone() };
         // An adapter would send in the clear.
         config.transports.rdma &= config.encryption.is_none();
+        config.transports.plugin &= config.encryption.is_none();
         config
             .agree
             .extend(config.encryption.as_ref().map(|it| ("encryption".into(), it.describe(id))));
@@ -159,6 +160,7 @@ impl Joining<'_> {
                 &[&session, config.encryption.as_ref().map_or(&[], |it| it.key())],
             ),
             family: config.family,
+            filter: config.interfaces.clone(),
             interfaces,
             cards: neighbours.into_iter().chain([(rank, card.clone())]).collect(),
             poller,

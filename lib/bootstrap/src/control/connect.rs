@@ -8,13 +8,13 @@ use allfold_os::Descriptor;
 
 use super::{CONTROL, Control, Neighbour, peer_status::CLASSES};
 use crate::{
-    Cause, Error,
+    Cause, Error, TrafficClass,
     cipher::Cipher,
     connection::{
         Address, Arrival, Connection, Dial, Dialled, Purpose, Report, Token, WIRE_VERSION,
     },
     frame::longest_frame,
-    interface::routes,
+    interface::{megabits, routes, take_turns},
 };
 
 impl Control {
@@ -51,7 +51,14 @@ impl Control {
             addresses.push(Address::Local(card.name));
         }
         if class != CONTROL || proved != Some(true) {
-            let tcp = routes(&setup.interfaces, setup.family, &card.addresses, card.port);
+            let mut tcp = routes(&setup.interfaces, setup.family, &card.addresses, card.port);
+            // The numbers go through the traffic classes once for each direction.
+            let traffic = TrafficClass::ALL[usize::from(class) % TrafficClass::ALL.len()];
+            if let Some(stripe) = traffic.stripe().filter(|_| class != CONTROL) {
+                // The ranks of a host may have one stripe each, and the peer at their own place.
+                let turn = stripe + setup.rank.min(peer) as usize;
+                take_turns(&mut tcp, (&setup.interfaces, &setup.filter), turn, megabits);
+            }
             addresses.extend(tcp.into_iter().map(Address::Tcp));
         }
         let purpose = Purpose { version: WIRE_VERSION, job: 0, from: setup.rank, to: peer, class };

@@ -49,6 +49,7 @@ pub(crate) struct Setup {
     pub(crate) size: u32,
     pub(crate) key: Key,
     pub(crate) family: Family,
+    pub(crate) filter: crate::InterfaceFilter,
     pub(crate) interfaces: Vec<Interface>,
     pub(crate) cards: HashMap<u32, Card>,
     pub(crate) poller: Arc<Poller>,

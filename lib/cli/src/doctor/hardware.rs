@@ -23,6 +23,8 @@ pub(super) fn examine(survey: &Survey, findings: &mut Findings) {
     findings.topic("gpus", survey.gpus.clone(), json!(survey.gpus));
     network(&survey.interfaces, findings);
     rdma(&survey.rdma_ports, &survey.rdma_choice, findings);
+    findings.topic("topology", survey.topology.clone(), json!(survey.topology));
+    plugin(survey.plugin.as_ref(), findings);
     let per_link = (!survey.rdma_ports.is_empty()).then_some(survey.locked_bytes_per_link as u64);
     locked_memory(survey.locked_memory_limit, per_link, findings);
 }
@@ -104,6 +106,17 @@ fn rdma(ports: &[String], choice: &Result<String, String>, findings: &mut Findin
             format!("there are RDMA devices, but allfold would not use them: {why}"),
             "look at ALLFOLD_TRANSPORT and NCCL_IB_* in `allfold settings`, and at the ports in `ibv_devinfo`; \
              give a container `--device /dev/infiniband`",
+        );
+    }
+}
+
+fn plugin(plugin: Option<&Result<String, String>>, findings: &mut Findings) {
+    let started = plugin.and_then(|it| it.as_ref().ok());
+    findings.topic("plugin", started.cloned(), json!(started));
+    if let Some(Err(why)) = plugin {
+        findings.warning(
+            format!("the network plug-in does not start: {why}"),
+            "look at NCCL_NET_PLUGIN and LD_LIBRARY_PATH, or set NCCL_NET_PLUGIN=none",
         );
     }
 }

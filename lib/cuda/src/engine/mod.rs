@@ -115,7 +115,7 @@ impl Engine {
             Arc::clone(&status),
             launcher.context(),
         )?;
-        let is_virtual = fabric.medium == Medium::VirtualMemory;
+        let is_virtual = fabric.shares_virtual_memory();
         let overflow_bytes = geometry.overflow_bytes(fabric.overflow_depth);
         let overflow = Overflow::new(&mapper, &status, overflow_bytes, is_virtual);
         let can_export = geometry.mode == Mode::Concurrent
@@ -142,6 +142,13 @@ impl Engine {
             geometry.mode,
             geometry.blocks
         );
+        if fabric.medium != Medium::Host && !fabric.apart.peers.is_empty() {
+            tracing::info!(
+                "rank {} uses host memory for ranks {:?}",
+                bootstrap.rank(),
+                fabric.apart.peers
+            );
+        }
         let reaches_pageable = gpu.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) == Some(1);
         let parts = Parts {
             bootstrap: bootstrap.clone(),
@@ -289,7 +296,7 @@ impl Engine {
             Some(proxy) if bootstrap.peer(peer).host != bootstrap.peer(bootstrap.rank()).host => {
                 proxy.link(peer)
             }
-            _ if fabric.medium == Medium::Host => "shm",
+            _ if fabric.apart.peers.contains(&peer) => "shm",
             _ => "p2p",
         })
     }

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
 use super::Engine;
-use crate::fabric::Medium;
+
 use crate::mapper::Mapper;
 use crate::stream::{Event, Target};
 use crate::virtual_memory::{Mapping, Physical};
@@ -53,7 +53,7 @@ impl Engine {
             (place.1 + bytes <= physical.bytes as u64)
                 .then(|| physical.export().ok().zip(Some(place)))?
         };
-        let ours = (self.parts.fabric.medium == Medium::VirtualMemory).then(export).flatten();
+        let ours = self.parts.fabric.shares_virtual_memory().then(export).flatten();
         let places = bootstrap.all_gather(&ours.as_ref().map(|(_, place)| *place))?;
         let mut window = MappedWindow { addresses: vec![0; places.len()], mappings: Vec::new() };
         window.addresses[bootstrap.rank() as usize] = start;

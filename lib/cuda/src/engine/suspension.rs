@@ -42,10 +42,11 @@ pub(super) fn own_mappings<'a>(
 impl Engine {
     /// Its GPU memory.
     pub fn memory_use(&self) -> MemoryUse {
-        let Parts { device_bytes, suspendable_bytes, overflow, .. } = &*self.parts;
+        let Parts { device_bytes, suspendable_bytes, overflow, fabric, .. } = &*self.parts;
         MemoryUse {
             suspendable: suspendable_bytes + overflow.device_bytes(),
-            persistent: device_bytes - suspendable_bytes,
+            persistent: device_bytes - suspendable_bytes
+                + fabric.proxy.as_ref().map_or(0, |it| it.device_bytes()),
         }
     }
 

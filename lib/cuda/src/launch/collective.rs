@@ -46,8 +46,8 @@ impl Launcher {
             Planning::Networked(networked) => {
                 deal = networked.planner.deal(call);
                 let cut = cut_by(Dealing::Planned(&deal));
-                networked.serve(&deal, &cut.schedule, (cut.channels, cut.chunk_bytes))?;
-                networked.connector.summon(cut.channels, target.capture.is_some());
+                let launch = (cut.channels, cut.chunk_bytes);
+                networked.serve(&deal, &cut.schedule, launch, target.capture.is_some())?;
                 (&deal.plans[..], cut)
             }
         };

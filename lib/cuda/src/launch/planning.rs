@@ -10,7 +10,7 @@ use allfold_plan::{
 
 use crate::Result;
 use crate::agreement::topology;
-use crate::fabric::{Fabric, Medium};
+use crate::fabric::Fabric;
 use crate::geometry::Geometry;
 use crate::proxy::{Connector, Need};
 
@@ -22,16 +22,24 @@ pub(super) enum Planning {
 
 pub(super) struct Networked {
     pub planner: ChannelPlanner,
-    pub connector: Connector,
-    /// By the deal's address: the channels and the chunk, in bytes, that have their buffers.
-    served: HashMap<usize, (u32, usize)>,
+    connector: Connector,
+    /// By the deal's address.
+    served: HashMap<usize, Served>,
+}
+
+/// The launches of a deal that have their buffers, and the stripes that they use.
+#[derive(Default)]
+struct Served {
+    channels: u32,
+    chunk_bytes: usize,
+    stripes: u32,
 }
 
 impl Planning {
     pub(super) fn new(bootstrap: &Bootstrap, geometry: &Geometry, fabric: &Fabric) -> Self {
         let (rank, topology) = (bootstrap.rank(), topology(bootstrap));
         let Some(proxy) = &fabric.proxy else {
-            let profile = |kind| geometry.profile(kind, fabric.medium != Medium::Host);
+            let profile = |kind| geometry.profile(kind, fabric.is_all_on_gpus());
             let planner = |kind| Planner::new(rank, topology.clone(), profile(kind));
             return Self::OneHost(Box::new(Kind::ALL.map(planner)));
         };
@@ -67,21 +75,22 @@ impl Planning {
 
 impl Networked {
     /// Gives the deal's queues to other hosts their buffers, for a launch on so many channels whose
-    /// chunks have at most so many bytes.
+    /// chunks have at most so many bytes, and has the proxy expect that launch.
     pub(super) fn serve(
         &mut self,
         deal: &Arc<Deal>,
         schedule: &Schedule,
         (channels, chunk_bytes): (u32, usize),
+        is_captured: bool,
     ) -> Result<()> {
         let served = self.served.entry(Arc::as_ptr(deal).addr()).or_default();
-        if served.0 >= channels && served.1 >= chunk_bytes {
-            return Ok(());
+        if served.channels < channels || served.chunk_bytes < chunk_bytes {
+            let (channels, chunk_bytes) =
+                (served.channels.max(channels), served.chunk_bytes.max(chunk_bytes));
+            let needs: Vec<_> = needs(deal, schedule, (channels, chunk_bytes)).collect();
+            *served = Served { channels, chunk_bytes, stripes: self.connector.provide(&needs)? };
         }
-        let wanted = (served.0.max(channels), served.1.max(chunk_bytes));
-        let needs: Vec<_> = needs(deal, schedule, wanted).collect();
-        self.connector.provide(&needs)?;
-        *served = wanted;
+        self.connector.summon(served.stripes, is_captured);
         Ok(())
     }
 }

@@ -99,9 +99,8 @@ fn connect(
         })
     };
     let needs: Vec<_> = remote.flat_map(of_call).collect();
-    connector.provide(&needs)?;
-    let channels = needs.iter().map(|need| need.channel + 1).max().unwrap_or(0);
-    connector.summon(channels, target.capture.is_some());
+    let stripes = connector.provide(&needs)?;
+    connector.summon(stripes, target.capture.is_some());
     Ok(())
 }
 

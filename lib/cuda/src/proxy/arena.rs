@@ -3,16 +3,50 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use allfold_transport::{Region, Worker};
+use allfold_transport::{DeviceMemory, Region, Worker};
 
 use crate::memory::{self, Pages};
 use crate::{Result, lock};
 
+pub(super) enum Storage {
+    Host(Pages),
+    /// For [GPUDirect](super::gpu_direct).
+    Gpu(Arc<DeviceMemory>),
+}
+
 pub(super) struct Arena {
-    pub pages: Pages,
+    pub storage: Storage,
     /// Where kernels find it, once the driver has pinned it.
     pub address: OnceLock<u64>,
     pub memory: Option<memory::Region>,
+}
+
+impl Arena {
+    pub(super) fn len(&self) -> usize {
+        match &self.storage {
+            Storage::Host(pages) => pages.len(),
+            Storage::Gpu(memory) => memory.bytes,
+        }
+    }
+
+    pub(super) fn is_on_gpu(&self) -> bool {
+        matches!(self.storage, Storage::Gpu(_))
+    }
+
+    /// Only for one in host memory.
+    pub(super) fn pages(&self) -> &Pages {
+        let Storage::Host(pages) = &self.storage else {
+            panic!("the CPU cannot reach a GPU's arena")
+        };
+        pages
+    }
+
+    pub(super) fn register(&self, worker: &mut Worker) -> Result<Region> {
+        Ok(match &self.storage {
+            Storage::Host(pages) => worker.register(pages.mapping()),
+            Storage::Gpu(memory) => worker.register_device(memory),
+        }?)
+    }
 }
 
 /// Some bytes of an arena.
@@ -31,7 +65,10 @@ impl Buffer {
 
     /// Where the transport says that a put into its first byte has landed.
     pub(super) fn start(&self) -> *mut u8 {
-        self.arena.pages.bytes(self.offset, self.bytes)
+        match &self.arena.storage {
+            Storage::Host(pages) => pages.bytes(self.offset, self.bytes),
+            Storage::Gpu(memory) => (memory.address as *mut u8).wrapping_add(self.offset),
+        }
     }
 }
 
@@ -47,7 +84,7 @@ impl Registered {
         if let Some((_, region)) = self.0.iter().find(|(known, _)| Arc::ptr_eq(known, arena)) {
             return Ok(*region);
         }
-        let region = worker.register(arena.pages.mapping())?;
+        let region = arena.register(worker)?;
         self.0.push((Arc::clone(arena), region));
         Ok(region)
     }
@@ -61,7 +98,7 @@ impl Registered {
     ) -> Result<(Region, usize)> {
         let offset_in = |arena: &Arena| {
             let offset = address.checked_sub(*arena.address.get()?)? as usize;
-            (offset < arena.pages.len()).then_some(offset)
+            (offset < arena.len()).then_some(offset)
         };
         if let Some(found) = self.0.iter().find_map(|(it, region)| Some((*region, offset_in(it)?)))
         {

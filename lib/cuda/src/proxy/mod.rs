@@ -7,6 +7,7 @@
 
 mod arena;
 mod connector;
+mod gpu_direct;
 mod lookout;
 mod mailboxes;
 mod receiver;
@@ -26,20 +27,21 @@ use allfold_os::spawn_background;
 use allfold_transport::Worker;
 use serde::{Deserialize, Serialize};
 
-use self::arena::{Arena, Arenas, Buffer};
+use self::arena::{Arena, Arenas, Buffer, Storage};
 pub(crate) use self::connector::{Connector, Need};
+pub(crate) use self::gpu_direct::GpuDirect;
 use self::lookout::Watched;
 pub use self::lookout::nap;
 use self::stripe::{Desk, Link, Pin, Stripe};
 use crate::geometry::PAGE;
 use crate::mapper::Mapper;
 use crate::memory::{Pages, Pinned};
-use crate::{Config, Result, lock};
+use crate::{Result, lock};
 
 /// What is pinned at the start beside the directory, which is enough for short calls.
 const FIRST_ROOM: usize = 1 << 20;
 
-/// Makes zeroed, pinned memory of a size that is whole pages.
+/// Makes an arena of at least a size that is whole pages. One in host memory is zeroed and pinned.
 type MakeArena = Box<dyn Fn(usize) -> Result<Arena> + Send + Sync>;
 
 /// What the proxy shares with its connector.
@@ -50,6 +52,10 @@ struct Shared {
     /// As in the kernels' `Context`, and the rest of its arena.
     directory: Pages,
     first_room: Buffer,
+    /// If this rank has proved GPUDirect, the like for its GPU.
+    on_gpu: Option<(MakeArena, Buffer)>,
+    /// By rank, whether it has.
+    has_gpu_direct: Vec<bool>,
     queues: u32,
     first_point_to_point_queue: u32,
 }
@@ -73,8 +79,8 @@ struct Offer {
     uses_tcp: bool,
 }
 
-/// A thread moves a few GB/s over TCP, so there are as many as have a core beside the program's
-/// own. An adapter needs only one. Collective.
+/// A thread moves a few GB/s over TCP, so there are as many as have a core, beside one for the
+/// program and one for the kernel's work. An adapter needs only one. Collective.
 fn agree_on_stripes(worker: &Worker, socket_threads: Option<u32>) -> Result<(u32, bool)> {
     let offers = worker.bootstrap().all_gather(&Offer {
         boot: std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
@@ -84,7 +90,7 @@ fn agree_on_stripes(worker: &Worker, socket_threads: Option<u32>) -> Result<(u32
     })?;
     let mut sharers = std::collections::HashMap::new();
     offers.iter().for_each(|offer| *sharers.entry(&offer.boot).or_insert(0) += 1);
-    let spare = |offer: &Offer| (offer.cores / sharers[&offer.boot]).saturating_sub(1);
+    let spare = |offer: &Offer| (offer.cores / sharers[&offer.boot]).saturating_sub(2);
     let wanted = offers.iter().map(|it| it.socket_threads.unwrap_or_else(|| spare(it))).min();
     let over_tcp = offers.iter().any(|offer| offer.uses_tcp);
     let most = if over_tcp { TrafficClass::DEVICE.len() as u32 } else { 1 };
@@ -101,16 +107,17 @@ impl Proxy {
         mapper: &Arc<Mapper>,
         queues: u32,
         first_point_to_point_queue: u32,
-        config: &Config,
+        gpu_direct: &GpuDirect<'_>,
     ) -> Result<Self> {
         let gpu = mapper.gpu.clone();
         let make_arena = Box::new(move |bytes| {
             let pinned = Pinned::new(&gpu, bytes)?;
             let (pages, address) = (Pages::clone(&pinned), pinned.address.into());
-            Ok(Arena { pages, address, memory: Some(pinned.into()) })
+            Ok(Arena { storage: Storage::Host(pages), address, memory: Some(pinned.into()) })
         });
         let (queues, pin) = ([first_point_to_point_queue, queues], || pin_through(mapper));
-        Self::with_memory(&mapper.bootstrap, queues, config.socket_threads, make_arena, &pin)
+        let threads = gpu_direct.config.socket_threads;
+        Self::with_memory(&mapper.bootstrap, queues, threads, make_arena, Some(gpu_direct), &pin)
     }
 
     fn with_memory(
@@ -118,6 +125,7 @@ impl Proxy {
         [first_point_to_point_queue, queues]: [u32; 2],
         socket_threads: Option<u32>,
         make_arena: MakeArena,
+        gpu_direct: Option<&GpuDirect<'_>>,
         pin: &dyn Fn() -> Pin,
     ) -> Result<Self> {
         let mut workers = vec![Worker::open(bootstrap, TrafficClass::DEVICE[0])?];
@@ -125,18 +133,25 @@ impl Proxy {
         for &class in &TrafficClass::DEVICE[1..stripes as usize] {
             workers.push(Worker::open(bootstrap, class)?);
         }
+        let on_gpu = gpu_direct.and_then(|it| it.prove(&mut workers));
+        let has_gpu_direct = bootstrap.all_gather(&on_gpu.is_some())?;
         let (entries, doorbells) =
             (8 * bootstrap.size() as usize, doorbell_bytes(bootstrap.size()));
         let used = (entries + workers.len() * doorbells).next_multiple_of(PAGE as usize);
         let arena = Arc::new(make_arena(used + FIRST_ROOM)?);
         let desk = |(stripe, worker)| {
-            Arc::new(Desk::new(worker, arena.pages.part(entries + stripe * doorbells, doorbells)))
+            Arc::new(Desk::new(worker, arena.pages().part(entries + stripe * doorbells, doorbells)))
         };
         let shared = Arc::new(Shared {
             desks: workers.iter().enumerate().map(desk).collect(),
-            arenas: Arc::new(vec![Arc::clone(&arena)].into()),
+            arenas: Arc::new(
+                on_gpu.iter().map(|it| &it.1).chain([&arena]).cloned().collect::<Vec<_>>().into(),
+            ),
+            on_gpu: on_gpu
+                .map(|(make, arena)| (make, Buffer { offset: 0, bytes: arena.len(), arena })),
+            has_gpu_direct,
             make_arena,
-            directory: arena.pages.part(0, entries),
+            directory: arena.pages().part(0, entries),
             first_room: Buffer { arena, offset: used, bytes: FIRST_ROOM },
             queues,
             first_point_to_point_queue,
@@ -168,6 +183,11 @@ impl Proxy {
         self.shared.desks[0].traffic.link(peer)
     }
 
+    /// The GPU memory that its buffers take.
+    pub(crate) fn device_bytes(&self) -> usize {
+        lock(&self.shared.arenas).iter().filter(|it| it.is_on_gpu()).map(|it| it.len()).sum()
+    }
+
     pub(crate) fn set_pinned(&self, pinned: bool) -> Result<()> {
         let arenas = lock(&self.shared.arenas).clone();
         let mut all = arenas.iter().filter_map(|arena| arena.memory.as_ref()?.pinned());
@@ -192,7 +212,7 @@ fn pin_through(mapper: &Arc<Mapper>) -> Pin {
     Box::new(move |peer, arena| {
         let gpu = mapper.gpu.clone();
         mapper.run(move |mapped| {
-            match Pinned::of_shared(&gpu, arena.pages.mapping(), 0, arena.pages.len()) {
+            match Pinned::of_shared(&gpu, arena.pages().mapping(), 0, arena.len()) {
                 Ok(pinned) => {
                     let address = *arena.address.get_or_init(|| pinned.address);
                     mapped.insert((peer, address), pinned.into());
@@ -206,7 +226,10 @@ fn pin_through(mapper: &Arc<Mapper>) -> Pin {
 impl Drop for Proxy {
     fn drop(&mut self) {
         let copied = self.close();
-        let held: usize = lock(&self.shared.arenas).iter().map(|arena| arena.pages.len()).sum();
-        tracing::debug!("the proxy has held {held} bytes of buffers, and copied {copied} bytes");
+        let held: usize = lock(&self.shared.arenas).iter().map(|arena| arena.len()).sum();
+        tracing::debug!(
+            "the proxy has held {held} bytes of buffers, {} of them on the GPU, and copied {copied} bytes",
+            self.device_bytes()
+        );
     }
 }

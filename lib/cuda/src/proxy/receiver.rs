@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Acquire;
 use allfold_bootstrap::wire;
 use allfold_plan::Fingerprint;
 
-use super::arena::{Arena, Buffer};
+use super::arena::{Arena, Buffer, Storage};
 use super::mailboxes::{Mailboxes, Posted};
 use super::signal::{Grant, SLOTS, Signal};
 use super::space::ALIGN;
@@ -207,7 +207,11 @@ impl Receiver {
         }
         let bytes = (2 * sizes.max().unwrap_or(0)).max(len.next_power_of_two());
         let bytes = bytes.clamp(LEAST_OVERFLOW_BUFFER, LARGEST_OVERFLOW_BUFFER);
-        let arena = Arena { pages: Pages::new(bytes)?, address: Default::default(), memory: None };
+        let arena = Arena {
+            storage: Storage::Host(Pages::new(bytes)?),
+            address: Default::default(),
+            memory: None,
+        };
         let arena = Arc::new(arena);
         let region = link.registered.region(&arena, &mut link.worker)?;
         (link.pin)(peer, Arc::clone(&arena));

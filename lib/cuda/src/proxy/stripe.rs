@@ -1,12 +1,13 @@
-//! One of the proxy's threads. It has a worker of its own, and serves every so-manyth channel.
+//! One of the proxy's threads. It has a worker of its own, and serves a share of the peers and channels.
 //!
 //! It looks only at the peers that are *hot*: those for which a kernel has just rung the doorbell,
 //! or from which a message has just come. With none of those it sleeps, until a launch, the
 //! network or the [lookout](super::lookout) wakes it.
 
+use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use allfold_bootstrap::{Cause, wire};
@@ -24,13 +25,36 @@ use crate::{Result, lock};
 /// How long a peer stays hot. A doorbell may show before the header that it was rung for.
 pub(super) const HOT: Duration = OVERFLOW_AFTER.saturating_mul(2);
 
+/// While it is hot it spins and yields, unless a busy thread shares its core. A yield would then
+/// cost it a time slice, so it takes naps of this length.
+const HOT_NAP: Duration = Duration::from_micros(10);
+
 /// Starts to pin an overflow buffer for a peer, and does not wait for the driver.
 pub(super) type Pin = Box<dyn Fn(u32, Arc<Arena>) + Send>;
 
 /// What a launch needs of a stripe before its kernel runs.
 pub(super) enum Order {
-    Send { peer: u32, queue: u32, mailboxes: Mailboxes },
-    Receive { peer: u32, queue: u32, mailboxes: Mailboxes, pair: Buffer, bounce: Option<Buffer> },
+    /// The launch waits to learn whether the adapters take this arena.
+    Register {
+        arena: Arc<Arena>,
+        reply: mpsc::Sender<Result<()>>,
+    },
+    /// The launch waits to learn whether RDMA leads to the peer.
+    Connect {
+        peer: u32,
+    },
+    Send {
+        peer: u32,
+        queue: u32,
+        mailboxes: Mailboxes,
+    },
+    Receive {
+        peer: u32,
+        queue: u32,
+        mailboxes: Mailboxes,
+        pair: Buffer,
+        bounce: Option<Buffer>,
+    },
 }
 
 /// What a stripe's thread shares with the others.
@@ -198,6 +222,8 @@ impl Stripe {
     /// Works until the job fails or the proxy closes.
     pub(super) fn run(mut self) {
         let bootstrap = self.link.worker.bootstrap().clone();
+        // The kernel would add 50 µs to every nap.
+        let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
         if let Err(error) = self.serve() {
             // A failure of the worker's is the job's already, and then this one does not count.
             let rank = bootstrap.rank();
@@ -223,7 +249,7 @@ impl Stripe {
                 waiter.reset();
             } else {
                 waiter.watch(&mut self.link.worker)?;
-                waiter.pause(if is_cold { Duration::MAX } else { Duration::ZERO });
+                waiter.pause(if is_cold { Duration::MAX } else { HOT_NAP });
             }
             if is_cold && !was_cold {
                 lookout::rouse();
@@ -248,7 +274,7 @@ impl Stripe {
             if desk.doorbell(rank).load(Relaxed) != 0 {
                 // A ring that this wipes out is for a header that the peer's heat outlasts.
                 desk.doorbell(rank).store(0, SeqCst);
-                peers.heat(rank as u32, now);
+                peers.heat(rank as u32, Instant::now());
             }
         }
         let mut moved = false;
@@ -284,6 +310,11 @@ impl Stripe {
 
 fn obey(order: Order, peers: &mut Peers, link: &mut Link) -> Result<()> {
     match order {
+        Order::Register { arena, reply } => {
+            let _ = reply.send(link.registered.region(&arena, &mut link.worker).map(drop));
+            Ok(())
+        }
+        Order::Connect { peer } => Ok(link.worker.connect(peer)?),
         Order::Send { peer, queue, mailboxes } => {
             let peer = peers.heat(peer, link.now);
             peer.mailboxes = Some(mailboxes);

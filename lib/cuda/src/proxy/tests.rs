@@ -32,7 +32,11 @@ fn over_rdma() -> bool {
 
 fn arena(bytes: usize) -> Result<Arena> {
     let pages = Pages::new(bytes)?;
-    Ok(Arena { address: (pages.bytes(0, 0) as u64).into(), pages, memory: None })
+    Ok(Arena {
+        address: (pages.bytes(0, 0) as u64).into(),
+        storage: Storage::Host(pages),
+        memory: None,
+    })
 }
 
 struct End {
@@ -56,11 +60,12 @@ fn ends<const RANKS: usize>(hosts: [u32; RANKS], pins: bool) -> [End; RANKS] {
         let pin = || -> Pin {
             Box::new(move |_, arena| {
                 if pins {
-                    arena.address.set(arena.pages.bytes(0, 0) as u64).unwrap();
+                    arena.address.set(arena.pages().bytes(0, 0) as u64).unwrap();
                 }
             })
         };
-        let proxy = Proxy::with_memory(&bootstrap, [SENDS, QUEUES], Some(3), Box::new(arena), &pin);
+        let proxy =
+            Proxy::with_memory(&bootstrap, [SENDS, QUEUES], Some(3), Box::new(arena), None, &pin);
         let proxy = proxy.unwrap();
         End { connector: proxy.connector(), proxy, peer: u32::from(rank == 0) }
     };
@@ -93,14 +98,17 @@ impl End {
         let address = self.proxy.shared.directory.long_word(8 * self.peer as usize).load(Acquire);
         let within = |arena: &Arc<Arena>| {
             let offset = address.checked_sub(*arena.address.get()?)? as usize;
-            (offset < arena.pages.len()).then(|| arena.pages.part(offset, Mailboxes::bytes(QUEUES)))
+            (offset < arena.pages().len())
+                .then(|| arena.pages().part(offset, Mailboxes::bytes(QUEUES)))
         };
         Mailboxes(lock(&self.proxy.shared.arenas).iter().find_map(within).unwrap())
     }
 
     fn ring(&self, queue: u32) {
         let desks = &self.proxy.shared.desks;
-        desks[queue as usize % desks.len()].doorbell(self.peer as usize).store(1, Release);
+        desks[(queue + (self.proxy.bootstrap.rank() ^ self.peer)) as usize % desks.len()]
+            .doorbell(self.peer as usize)
+            .store(1, Release);
     }
 
     fn post(&mut self, queue: u32, message: u32, len: usize) {
@@ -140,7 +148,7 @@ impl End {
     }
 
     fn held_bytes(&self) -> usize {
-        lock(&self.proxy.shared.arenas).iter().map(|arena| arena.pages.len()).sum()
+        lock(&self.proxy.shared.arenas).iter().map(|arena| arena.pages().len()).sum()
     }
 
     /// Ends the proxy, and gives the bytes that it and its transport have copied.
@@ -326,7 +334,7 @@ fn a_signal_that_breaks_the_protocol_is_refused() {
         (1, 3072, 0, false),
     ] {
         // SAFETY: it has no bytes.
-        let payload = unsafe { std::slice::from_raw_parts(memory.pages.bytes(offset, 0), 0) };
+        let payload = unsafe { std::slice::from_raw_parts(memory.pages().bytes(offset, 0), 0) };
         assert_eq!(takes(Signal::Data { queue, call: CALL, len }, payload), fits, "{offset} {len}");
     }
     assert!(!takes(Signal::Credit { queue: 0, consumed: 1 }, &[]), "nothing has been sent");

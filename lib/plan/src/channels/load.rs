@@ -1,6 +1,6 @@
 //! What one round of an algorithm asks of a rank, in multiples of the chunk's bytes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use allfold_fold::Form;
 
@@ -17,6 +17,8 @@ pub(super) struct Load {
     pub shortest: f64,
     /// For each end of a queue between domains, its longest message.
     pub queue_ends: Vec<f64>,
+    /// The ranks at their other ends.
+    pub peers: usize,
 }
 
 impl Load {
@@ -38,6 +40,7 @@ impl Load {
                 }
             }
         }
+        load.peers = ends.keys().map(|(place, _)| place.peer()).collect::<HashSet<_>>().len();
         load.queue_ends = ends.into_values().collect();
         load.queue_ends.sort_by(f64::total_cmp);
         load

@@ -18,6 +18,8 @@ use crate::{Algorithm, Call, Kind, Plan, Profile, Request, Schedule, Topology};
 /// since those know nothing of a large network's congestion.
 const LARGE_CALL_BYTES: usize = 32 << 20;
 const LONG_MESSAGE_BYTES: f64 = (128 << 10) as f64;
+/// Buffers of this size have left every cache, and are taken to halve the speed.
+const CACHE_BYTES: f64 = (128 << 20) as f64;
 /// With this many rounds for each channel, a short last round does no harm.
 const MANY_ROUNDS: usize = 4;
 
@@ -26,7 +28,7 @@ const MANY_ROUNDS: usize = 4;
 pub struct Channels {
     /// How many there are.
     pub count: u32,
-    /// How many of them can work on the network at once.
+    /// How many threads work on the network. A channel and a peer are served by one.
     pub stripes: u32,
     /// The nanoseconds that one takes to read or write a byte.
     pub per_byte: f64,
@@ -205,19 +207,22 @@ impl Candidate {
             schedule.chunk.min(schedule.count) * schedule.unit_bytes,
             schedule.rounds as f64 / used as f64,
         );
-        let (chunk, stripes) = (chunk as f64, used.min(channels.stripes as usize) as f64);
+        let chunk = chunk as f64;
         let mut estimate =
             Estimate { nanoseconds: 0.0, buffer_bytes: 0, shortest_message: f64::INFINITY };
-        let (mut slowest, mut crossing) = (0.0_f64, 0.0);
+        let (mut slowest, mut of_domain) = (0.0_f64, 0.0);
         for loads in &self.loads {
             let loads = || loads.iter().cycle().take(used);
             let work = |load: &Load| {
                 load.messages * link.per_message + load.network * chunk * link.per_byte
             };
-            let most = |of: &dyn Fn(&Load) -> f64| loads().map(of).fold(0.0, f64::max);
-            let network = most(&work).max(loads().map(work).sum::<f64>() / stripes);
-            slowest = slowest.max(network + most(&|load| load.moved) * chunk * channels.per_byte);
-            crossing += loads().map(|load| load.network).sum::<f64>() * chunk;
+
+            let stripes =
+                loads().map(|load| load.peers).sum::<usize>().clamp(1, channels.stripes as usize);
+            let network = loads().map(work).sum::<f64>() / stripes as f64;
+            let moved = loads().map(|load| load.moved).fold(0.0, f64::max);
+            slowest = slowest.max(network + moved * chunk * channels.per_byte);
+            of_domain += loads().map(work).sum::<f64>();
             let ends = loads().flat_map(|load| &load.queue_ends);
             let buffers = ends.map(|share| (channels.buffer_bytes)((share * chunk) as usize)).sum();
             estimate.buffer_bytes = estimate.buffer_bytes.max(buffers);
@@ -226,12 +231,15 @@ impl Candidate {
         }
         // A domain's ranks may share one adapter, which is taken to be several times as fast as one
         // thread that feeds it.
-        let round = slowest + crossing * link.per_byte / 8.0;
-        let hops = f64::from(self.plan.hops);
+        let round = slowest + of_domain / 8.0;
+        let round = round * (1.0 + estimate.buffer_bytes as f64 / CACHE_BYTES);
+        // Only the first and the last hop can be within a domain, where they cost little.
+        let local = if self.loads.len() > 1 { self.plan.hops.saturating_sub(1).min(2) } else { 0 };
+        let hops = f64::from(self.plan.hops - local) + f64::from(local) / 8.0;
         // The first round passes through the stages one after another.
         let shortest =
             if estimate.shortest_message.is_finite() { estimate.shortest_message } else { 0.0 };
-        let latency = hops * (link.latency + shortest * link.per_byte);
+        let latency = hops * link.latency + (hops - 1.0).max(0.0) * shortest * link.per_byte;
         estimate.nanoseconds =
             turns * round + latency * if self.plan.pipelined { 1.0 } else { turns };
         estimate

@@ -145,7 +145,13 @@ impl<'a> Rank<'a> {
         let buffers = Buffers::new(call, rank, ranks, trial.in_place);
         let mut memory = buffers.at_start(rank);
         if plan.scratch.is_some() {
-            let scratch = plan.limits.scratch_bytes / call.data_type.partial_size();
+            // The host has just what the schedule asks for, and a GPU what the limits say.
+            let asked = plan
+                .steps
+                .iter()
+                .map(|step| plan.schedule(&buffers.as_seen_by(step)).scratch_bytes());
+            let scratch = asked.max().unwrap_or(0).min(plan.limits.scratch_bytes)
+                / call.data_type.partial_size();
             memory.resize(buffers.len + scratch, 0);
         }
         let schedules = plan.steps.iter().map(|step| plan.schedule(&buffers.as_seen_by(step)));

@@ -1,10 +1,10 @@
-//! Picks the port and the source addresses to use. Pure: it works on an inventory.
+//! Which ports and source addresses the settings allow. Pure: it works on a list of ports.
 
-use std::{cmp::Reverse, fmt};
+use std::fmt;
 
 use allfold_bootstrap::RdmaConfig;
 
-use super::inventory::{Adapter, Gid, Reach};
+use allfold_topology::{Adapter, Gid, Reach};
 
 /// A port, and its best address of each reach, best first. Never empty.
 #[derive(Clone, Debug)]
@@ -14,7 +14,7 @@ pub(super) struct Choice {
 }
 
 /// A set of [`Reach`]es, which ranks exchange. Bit 0 is the best.
-pub(crate) type Reaches = u8;
+pub(super) type Reaches = u8;
 
 impl Choice {
     pub(super) fn reaches(&self) -> Reaches {
@@ -34,14 +34,8 @@ impl fmt::Display for Choice {
     }
 }
 
-/// Takes one of the best usable ports, or says what is wrong with each.
-///
-/// A host's ranks pass different `turn`s, to spread over equal ports.
-pub(super) fn choose(
-    adapters: &[Adapter],
-    config: &RdmaConfig,
-    turn: usize,
-) -> Result<Choice, String> {
+/// The usable ports that have the best kind of address, or what is wrong with each.
+pub(super) fn usable(adapters: &[Adapter], config: &RdmaConfig) -> Result<Vec<Choice>, String> {
     let (mut usable, mut refused) = (Vec::new(), Vec::new());
     for adapter in adapters {
         match judge(adapter, config) {
@@ -49,13 +43,12 @@ pub(super) fn choose(
             Err(reason) => refused.push(format!("{adapter} {reason}")),
         }
     }
-    let merit = |choice: &Choice| (choice.gids[0].reach, Reverse(choice.adapter.megabits));
-    let Some(best) = usable.iter().map(merit).min() else {
+    let Some(best) = usable.iter().map(|choice| choice.gids[0].reach).min() else {
         let none = "this host has no RDMA device";
         return Err(if refused.is_empty() { none.to_owned() } else { refused.join("; ") });
     };
-    usable.retain(|choice| merit(choice) == best);
-    Ok(usable.swap_remove(turn % usable.len()))
+    usable.retain(|choice| choice.gids[0].reach == best);
+    Ok(usable)
 }
 
 pub(super) fn judge(adapter: &Adapter, config: &RdmaConfig) -> Result<Choice, String> {
@@ -140,6 +133,7 @@ mod tests {
             megabits: gigabits * 1000,
             lid: 0,
             gids: table.iter().map(gid).collect(),
+            place: None,
         }
     }
 
@@ -147,8 +141,9 @@ mod tests {
         RdmaConfig { devices: Some(devices.into()), gid_index, ..RdmaConfig::default() }
     }
 
-    fn name(adapters: &[Adapter], turn: usize) -> String {
-        choose(adapters, &config("", None), turn).unwrap().adapter.device
+    fn names(adapters: &[Adapter]) -> Vec<String> {
+        let usable = usable(adapters, &config("", None)).unwrap();
+        usable.into_iter().map(|choice| choice.adapter.device).collect()
     }
 
     #[test]
@@ -171,7 +166,7 @@ mod tests {
     }
 
     #[test]
-    fn ranks_spread_over_the_best_ports_only() {
+    fn only_active_ports_with_the_best_kind_of_address_are_usable() {
         let adapters = [
             adapter("storage", 400, &[(3, Ipv4)]),
             adapter("first", 200, &[(0, InfiniBand)]),
@@ -179,15 +174,14 @@ mod tests {
             Adapter { active: false, ..adapter("down", 400, &[(0, InfiniBand)]) },
             adapter("second", 200, &[(0, InfiniBand)]),
         ];
-        assert_eq!([0, 1, 2].map(|turn| name(&adapters, turn)), ["first", "second", "first"]);
+        assert_eq!(names(&adapters), ["first", "slow", "second"]);
         let unaddressed = adapter("unaddressed", 400, &[(0, Ethernet), (1, LinkLocalIpv6)]);
-        assert_eq!(name(&[unaddressed, adapter("routable", 25, &[(3, Ipv4)])], 0), "routable");
+        assert_eq!(names(&[unaddressed, adapter("routable", 25, &[(3, Ipv4)])]), ["routable"]);
     }
 
     #[test]
     fn hosts_with_different_tables_meet_on_the_best_common_kind() {
-        let pick =
-            |table, index| choose(&[adapter("a", 100, table)], &config("", index), 0).unwrap();
+        let pick = |table, index| judge(&adapter("a", 100, table), &config("", index)).unwrap();
         let table = [(0, Ethernet), (1, LinkLocalIpv6), (5, Ipv6), (7, Ipv4), (9, Ipv4)];
         let (both, only_v6) = (pick(&table, None), pick(&[(1, LinkLocalIpv6), (2, Ipv6)], None));
         let index = |ours: &Choice, theirs: &Choice| Some(ours.towards(theirs.reaches())?.index);
@@ -243,11 +237,11 @@ mod tests {
             adapter("x_up", 100, &[(1, Ipv6)]),
         ];
         assert_eq!(
-            choose(&adapters, &config("x", Some(3)), 0).unwrap_err(),
+            usable(&adapters, &config("x", Some(3))).unwrap_err(),
             "other:1 is ruled out by NCCL_IB_HCA=x; x_efa:1 is neither InfiniBand nor RoCE; \
              x_down:1 is not active; \
              x_up:1 has nothing at NCCL_IB_GID_INDEX=3, only [GID 1 (RoCE v2, ::1)]"
         );
-        assert_eq!(choose(&[], &config("", None), 0).unwrap_err(), "this host has no RDMA device");
+        assert_eq!(usable(&[], &config("", None)).unwrap_err(), "this host has no RDMA device");
     }
 }

@@ -19,6 +19,7 @@ struct Outstanding {
     /// With whatever was skipped to reach its start.
     taken: usize,
     ends_message: bool,
+    is_sent: bool,
 }
 
 #[derive(Default)]
@@ -30,6 +31,8 @@ pub(super) struct Credits {
     credited: usize,
     /// How many messages had their last record among those that are no longer outstanding.
     retired_messages: u64,
+    /// The number of the oldest outstanding record.
+    first_number: u8,
 }
 
 impl Credits {
@@ -46,23 +49,31 @@ impl Credits {
         self.place(ring, body_bytes).is_some()
     }
 
-    /// Takes room for a record, if there is any, and gives its offset.
+    /// Takes room for a record, if there is any, and gives its offset and its number.
     pub(super) fn take(
         &mut self,
         ring: Ring,
         body_bytes: usize,
         ends_message: bool,
-    ) -> Option<usize> {
+    ) -> Option<(usize, u8)> {
+        let number = self.first_number.wrapping_add(self.outstanding.len() as u8);
         let (offset, taken) = self.place(ring, body_bytes)?;
         let cursor = &mut self.cursors[ring as usize];
         *cursor = Cursor { next: offset + footprint(body_bytes), used: cursor.used + taken };
-        self.outstanding.push_back(Outstanding { ring, body_bytes, taken, ends_message });
-        Some(offset)
+        self.outstanding.push_back(Outstanding {
+            ring,
+            body_bytes,
+            taken,
+            ends_message,
+            is_sent: false,
+        });
+        Some((offset, number))
     }
 
-    /// The device has sent one more record.
-    pub(super) fn sent(&mut self) {
-        self.sent += 1;
+    /// A device has sent the record with this number. Earlier ones may still be on other paths.
+    pub(super) fn sent(&mut self, number: u8) {
+        self.outstanding[usize::from(number.wrapping_sub(self.first_number))].is_sent = true;
+        self.sent += self.outstanding.range(self.sent..).take_while(|it| it.is_sent).count();
         self.retire();
     }
 
@@ -80,6 +91,7 @@ impl Credits {
     fn retire(&mut self) {
         let count = self.sent.min(self.credited);
         (self.sent, self.credited) = (self.sent - count, self.credited - count);
+        self.first_number = self.first_number.wrapping_add(count as u8);
         for Outstanding { ring, taken, ends_message, .. } in self.outstanding.drain(..count) {
             self.retired_messages += u64::from(ends_message);
             let cursor = &mut self.cursors[ring as usize];
@@ -88,11 +100,6 @@ impl Credits {
                 cursor.next = 0;
             }
         }
-    }
-
-    /// Whether every record is in the receiver's memory.
-    pub(super) fn is_delivered(&self) -> bool {
-        self.sent.max(self.credited) == self.outstanding.len()
     }
 
     /// How many whole messages are in the receiver's memory, or have been.
@@ -154,7 +161,8 @@ mod tests {
                 };
                 let most = most >> random.below(1 + seed as usize % 12);
                 let bytes = if random.below(4) == 0 { most } else { random.below(most + 1) };
-                if let Some(offset) = credits.take(ring, bytes, records.len() % 2 == 1) {
+                if let Some((offset, number)) = credits.take(ring, bytes, records.len() % 2 == 1) {
+                    assert_eq!(number, records.len() as u8);
                     let end = offset + footprint(bytes);
                     assert!(end <= ring.bytes());
                     for &(other, start, bytes) in &records[usize::min(sent, read)..] {
@@ -166,10 +174,9 @@ mod tests {
                 } else {
                     assert!(sent.min(read) < records.len(), "stalled with everything read");
                 }
-                for _ in 0..random.below(1 + eagerness).min(records.len() - sent) {
-                    credits.sent();
-                    sent += 1;
-                }
+                let count = random.below(1 + eagerness).min(records.len() - sent);
+                (sent..sent + count).rev().for_each(|number| credits.sent(number as u8));
+                sent += count;
                 for _ in 0..random.below(1 + eagerness).min(records.len() - read) {
                     debt.add(records[read].0, records[read].2);
                     read += 1;
@@ -177,8 +184,6 @@ mod tests {
                 }
                 let delivered = credits.delivered_messages() as usize;
                 assert!((sent / 2..=sent.max(read) / 2).contains(&delivered));
-                assert!(sent < records.len() || credits.is_delivered());
-                assert!(sent.max(read) == records.len() || !credits.is_delivered());
             }
         }
     }
@@ -187,11 +192,11 @@ mod tests {
     fn the_wide_ring_holds_two_of_the_longest_messages() {
         let mut credits = Credits::default();
         let offsets = [(); 3].map(|()| credits.take(Ring::Wide, MAX_MESSAGE, true));
-        assert_eq!(offsets, [Some(0), Some(footprint(MAX_MESSAGE)), None]);
+        assert_eq!(offsets, [Some((0, 0)), Some((footprint(MAX_MESSAGE), 1)), None]);
         assert_eq!(credits.unread_wide_bytes(), 2 * MAX_MESSAGE);
         assert!(!credits.credit(3), "credit for a record that was never sent");
         assert!(credits.credit(1) && !credits.fits(Ring::Wide, MAX_MESSAGE));
-        credits.sent();
-        assert_eq!(credits.take(Ring::Wide, MAX_MESSAGE, true), Some(0));
+        credits.sent(0);
+        assert_eq!(credits.take(Ring::Wide, MAX_MESSAGE, true), Some((0, 2)));
     }
 }

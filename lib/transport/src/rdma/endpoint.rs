@@ -3,15 +3,22 @@
 //! Trouble ends the endpoint but is no error here, since a peer that has finished may go at any
 //! time. What had arrived by then can still be read.
 
-use std::collections::{TryReserveError, VecDeque};
+use std::{
+    collections::{TryReserveError, VecDeque},
+    sync::Arc,
+};
 
 use super::{
-    connection::{self, RdmaConnection, Source},
+    connection::{self, RdmaConnection},
     inbox::Inbox,
-    verbs::Remote,
+    pool::Registered,
+    queue_pairs::Write,
     wire::Label,
 };
-use crate::transport::{HELD_BYTES, HELD_MESSAGES, Mark};
+use crate::transport::{EVERYTHING, HELD_BYTES, HELD_MESSAGES, Mark};
+
+/// The registered memory that a payload lies in, and its offset there.
+pub(super) type InPlace = Option<(Arc<Registered>, usize)>;
 
 /// A copy of a message, or of the end of one, that the connection had no room for.
 struct Parcel {
@@ -22,17 +29,26 @@ struct Parcel {
 }
 
 pub(super) struct RdmaEndpoint {
-    connection: Box<RdmaConnection>,
+    pub(super) connection: Box<RdmaConnection>,
     backlog: VecDeque<Parcel>,
     /// How many messages and puts it has taken. That count is the mark of the latest.
     accepted: Mark,
     backlogged_bytes: u64,
     pub(super) ended: Option<String>,
+    /// Whether it is in the transport's list of those with news.
+    pub(super) is_listed: bool,
 }
 
 impl RdmaEndpoint {
     pub(super) fn new(connection: Box<RdmaConnection>) -> Self {
-        Self { connection, backlog: VecDeque::new(), accepted: 0, backlogged_bytes: 0, ended: None }
+        Self {
+            connection,
+            backlog: VecDeque::new(),
+            accepted: 0,
+            backlogged_bytes: 0,
+            ended: None,
+            is_listed: true,
+        }
     }
 
     /// Acts on the connection if it is alive, and ends the endpoint if that fails.
@@ -45,15 +61,20 @@ impl RdmaEndpoint {
     }
 
     /// Writes what the connection takes, and gives what is left over, if anything is.
-    fn write<'a>(&mut self, label: &Label, payload: &'a [u8]) -> Option<&'a [u8]> {
-        self.act(|connection| connection.write(label, payload)).unwrap_or(Some(payload))
+    fn write<'a>(
+        &mut self,
+        label: &Label,
+        payload: &'a [u8],
+        in_place: InPlace,
+    ) -> Option<&'a [u8]> {
+        self.act(|connection| connection.write(label, payload, in_place)).unwrap_or(Some(payload))
     }
 
     /// Moves everything that can move.
     pub(super) fn advance(&mut self) {
         self.act(RdmaConnection::advance);
         while let Some(mut parcel) = self.backlog.pop_front() {
-            if let Some(rest) = self.write(&parcel.label, &parcel.payload[parcel.written..]) {
+            if let Some(rest) = self.write(&parcel.label, &parcel.payload[parcel.written..], None) {
                 parcel.written = parcel.payload.len() - rest.len();
                 self.backlog.push_front(parcel);
                 break;
@@ -61,10 +82,9 @@ impl RdmaEndpoint {
         }
     }
 
-    /// Like [`Self::advance`], and the device's descriptor then tells of anything further.
-    pub(super) fn arm(&mut self) {
-        self.act(RdmaConnection::arm);
-        self.advance();
+    /// Carries on without one of our ports, if it can.
+    pub(super) fn avoid(&mut self, port: usize) {
+        self.act(|connection| connection.avoid(port));
     }
 
     /// The backlog costs a copy, so it takes no more than plans count on.
@@ -78,8 +98,14 @@ impl RdmaEndpoint {
     }
 
     /// Copies a message into the connection's rings, and what does not fit there into the backlog.
-    pub(super) fn send(&mut self, label: &Label, bytes: &[u8]) -> Result<Mark, TryReserveError> {
-        let rest = if self.backlog.is_empty() { self.write(label, bytes) } else { Some(bytes) };
+    pub(super) fn send(
+        &mut self,
+        label: &Label,
+        bytes: &[u8],
+        in_place: InPlace,
+    ) -> Result<Mark, TryReserveError> {
+        let rest =
+            if self.backlog.is_empty() { self.write(label, bytes, in_place) } else { Some(bytes) };
         if let Some(rest) = rest {
             let mut payload = Vec::new();
             payload.try_reserve_exact(rest.len())?;
@@ -91,9 +117,9 @@ impl RdmaEndpoint {
         Ok(self.accepted)
     }
 
-    /// Has the device write `source` to the peer's memory. `None` if there is no room now.
-    pub(super) fn put(&mut self, label: &Label, source: Source<'_>, to: Remote) -> Option<Mark> {
-        if !self.backlog.is_empty() || !self.act(|connection| connection.put(label, source, to))? {
+    /// Has a device make a write to the peer's memory. `None` if there is no room now.
+    pub(super) fn put(&mut self, label: &Label, write: Write) -> Option<Mark> {
+        if !self.backlog.is_empty() || !self.act(|connection| connection.put(label, write))? {
             return None;
         }
         self.accepted += 1;
@@ -109,6 +135,11 @@ impl RdmaEndpoint {
     pub(super) fn is_complete(&self, mark: Mark) -> bool {
         self.connection.credits().delivered_messages() >= mark.min(self.accepted)
             && (mark < self.accepted || !self.connection.inbox.debt.is_due())
+    }
+
+    /// Whether it needs no further look. Its credits and the news of a failed path have arrived too.
+    pub(super) fn is_idle(&self) -> bool {
+        self.is_complete(EVERYTHING) && (self.connection.pairs.is_idle() || self.ended.is_some())
     }
 
     pub(super) fn has_arrivals(&self) -> bool {

@@ -8,10 +8,13 @@ use std::{collections::VecDeque, mem, ops::Range};
 
 use super::{
     credits::Debt,
-    verbs::MemoryRegion,
-    wire::{ALIGNMENT, Label, PREFIX_BYTES, Prefix, Ring},
+    pool::Registered,
+    wire::{ALIGNMENT, Label, PREFIX_BYTES, Prefix, RECORDS, Ring},
 };
-use crate::{MAX_MESSAGE, Message, region::Regions};
+use crate::{
+    MAX_MESSAGE, Message,
+    region::{Regions, Target},
+};
 
 /// A put names bytes that are not registered, or brings another number of bytes than it names.
 pub(super) struct OutOfBounds;
@@ -23,10 +26,13 @@ struct Record {
 }
 
 pub(super) struct Inbox {
-    pub(super) narrow: MemoryRegion,
-    pub(super) wide: Option<MemoryRegion>,
+    pub(super) narrow: Registered,
+    pub(super) wide: Option<Registered>,
     pub(super) debt: Debt,
     records: VecDeque<Record>,
+    /// The number of the next record, and by number those that have overtaken it.
+    next: u8,
+    early: [Option<(Ring, usize)>; RECORDS],
     /// What the newest record said was still to come of its message.
     awaited: u32,
     assembly: Vec<u8>,
@@ -38,12 +44,14 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    pub(super) fn new(narrow: MemoryRegion) -> Self {
+    pub(super) fn new(narrow: Registered) -> Self {
         Self {
             narrow,
             wide: None,
             debt: Debt::default(),
             records: VecDeque::new(),
+            next: 0,
+            early: [None; RECORDS],
             awaited: 0,
             assembly: Vec::new(),
             assembled: None,
@@ -52,12 +60,28 @@ impl Inbox {
         }
     }
 
-    fn region(&self, ring: Ring) -> Option<&MemoryRegion> {
+    fn region(&self, ring: Ring) -> Option<&Registered> {
         if ring == Ring::Wide { self.wide.as_ref() } else { Some(&self.narrow) }
     }
 
-    /// Notes a record that has landed, and gives the credit that it carries; `None` if it is bad.
-    pub(super) fn arrive(&mut self, ring: Ring, offset: usize) -> Option<u32> {
+    /// Notes a record that has landed, and gives the credit of those that are now in order. `None`
+    /// if any is bad.
+    pub(super) fn arrive(&mut self, ring: Ring, offset: usize, number: u8) -> Option<u32> {
+        let place = &mut self.early[usize::from(number) % RECORDS];
+        if usize::from(number.wrapping_sub(self.next)) >= RECORDS
+            || place.replace((ring, offset)).is_some()
+        {
+            return None;
+        }
+        let mut credit = 0_u32;
+        while let Some((ring, offset)) = self.early[usize::from(self.next) % RECORDS].take() {
+            credit = credit.checked_add(self.append(ring, offset)?)?;
+            self.next = self.next.wrapping_add(1);
+        }
+        Some(credit)
+    }
+
+    fn append(&mut self, ring: Ring, offset: usize) -> Option<u32> {
         let line = self.region(ring)?.get(offset..offset + ALIGNMENT);
         let prefix = Prefix::decode(line, ring.bytes() - offset)?;
         let start = offset + PREFIX_BYTES + prefix.label.body_bytes();
@@ -87,6 +111,11 @@ impl Inbox {
         }
     }
 
+    /// Where the oldest message has been put, if it is a put that has not been shown yet.
+    pub(super) fn unseen_target(&self) -> Option<Target> {
+        self.oldest().filter(|_| !self.has_landed)?.0.target
+    }
+
     /// The oldest message or put, if `assemble` has left it whole.
     pub(super) fn message(
         &mut self,
@@ -94,7 +123,8 @@ impl Inbox {
     ) -> Result<Option<Message<'_>>, OutOfBounds> {
         let Some((Label { header, target }, mut payload)) = self.oldest() else { return Ok(None) };
         if let Some(target) = target {
-            let place = regions.locate(target).ok_or(OutOfBounds)?;
+            let landing = regions.landing(target).ok_or(OutOfBounds)?;
+            let place = landing.payload().cast_mut();
             if !payload.is_empty() && payload.len() != place.len() || place.len() > MAX_MESSAGE {
                 return Err(OutOfBounds);
             }

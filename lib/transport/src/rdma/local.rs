@@ -1,154 +1,147 @@
-//! This host's side of RDMA: opening the port that a rank will use, and reporting on it.
+//! This host's side of RDMA: choosing and opening the ports that a rank will use.
 
-use std::sync::Arc;
+use std::{collections::HashMap, fmt, sync::Arc};
 
-use allfold_bootstrap::{Bootstrap, Error, RdmaConfig, Result, TrafficClass};
+use allfold_bootstrap::{Bootstrap, Error, RdmaConfig};
 use allfold_os::Descriptor;
+use allfold_topology::{Adapter, Candidate, Distance};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{
-    ConnectionManager, Rdma,
-    choice::{self, Choice, Reaches},
-    connection::{PINNED_BYTES, RdmaConnection},
-    inventory::{self, Adapter, Gid},
-    pool::Pool,
-    verbs::{self, Address, Device, Path},
+    choice::{self, Choice},
+    connection::RdmaConnection,
+    paths::{MOST_PORTS, PortOffer, PortPair, RdmaOffer},
+    pool::{MOST_OPEN_PORTS, Pool, Port},
+    setup::Setup,
+    transport::Rdma,
+    verbs,
 };
+use crate::{assignment::Seat, handshake::NewAttempt, transport::Adapters};
 
-/// An open port, on which one connection has been made and unmade to see that it can be done.
-pub(crate) struct LocalPort {
-    choice: Choice,
-    pool: Arc<Pool>,
+/// A rank's usable ports. Its nearest are open, and have each made and unmade one connection to see
+/// that it can be done.
+pub(crate) struct LocalPorts {
+    choices: Vec<Choice>,
+    open: Vec<Option<Port>>,
+    pub(crate) offer: RdmaOffer,
+    /// From the rank's GPU to the farthest of its nearest ports.
+    distance: Distance,
 }
 
-impl LocalPort {
-    /// Opens a port, if this rank is allowed to and has peers that it is `needed` for. The error is
-    /// the reason why it has none.
-    pub(crate) fn open(
-        bootstrap: &Bootstrap,
-        class: TrafficClass,
-        needed: bool,
-    ) -> Result<Self, String> {
-        let (rank, config) = (bootstrap.rank(), bootstrap.config());
-        if config.encryption.is_some() {
-            return Err("the job encrypts its data, which an RDMA adapter would not".into());
+impl LocalPorts {
+    /// The error is the reason why none can be used.
+    pub(crate) fn open(all: &[Adapter], config: &RdmaConfig, seat: &Seat) -> Result<Self, String> {
+        let mut choices = choice::usable(all, config).map_err(or_shortage)?;
+        let first = choices[0].adapter.to_string();
+        let names =
+            verbs::device_names().map_err(|error| or_shortage(format!("{first}: {error}")))?;
+        let unlisted = verbs::Error::Unlisted(choices[0].adapter.device.clone());
+        choices.retain(|choice| names.contains(&choice.adapter.device));
+        choices.truncate(MOST_PORTS);
+        let mut first_error = None;
+        while !choices.is_empty() {
+            match Self::try_out(all, &choices, config, seat) {
+                Ok(ports) => return Ok(ports),
+                Err((place, error)) => {
+                    first_error
+                        .get_or_insert(format!("{}: {error}", choices.remove(place).adapter));
+                }
+            }
         }
-        if !needed || !config.transports.rdma {
-            return Err("it is turned off by ALLFOLD_TRANSPORT, NCCL_NET or NCCL_IB_DISABLE".into());
+        Err(or_shortage(first_error.unwrap_or_else(|| format!("{first}: {unlisted}"))))
+    }
+
+    /// The error is the place of a port that does not work, and why.
+    fn try_out(
+        all: &[Adapter],
+        choices: &[Choice],
+        config: &RdmaConfig,
+        seat: &Seat,
+    ) -> Result<Self, (usize, String)> {
+        let adapters = || choices.iter().map(|choice| &choice.adapter);
+        let candidates: Vec<_> = adapters()
+            .map(|it| Candidate { place: it.place.as_ref(), megabits: it.megabits })
+            .collect();
+        let assignment = seat.assign(&candidates);
+        let mut open: Vec<_> = choices.iter().map(|_| None).collect();
+        for &place in &assignment.near {
+            open[place] =
+                Some(Port::open(&choices[place]).map_err(|error| (place, error.to_string()))?);
+            let pool = Arc::new(Pool::new(open, config));
+            let path = PortPair {
+                ours: place,
+                theirs: 0,
+                reaches: u8::MAX,
+                tier: 0,
+                is_on_one_rail: true,
+            };
+            RdmaConnection::new(&pool, 0, &[path]).map_err(|error| (place, error))?;
+            open = Arc::into_inner(pool).expect("the connection has gone").ports;
         }
-        let (adapters, host) = (adapters(), bootstrap.peer(rank).host);
-        // The other traffic classes would say the same.
-        let warns =
-            !adapters.is_empty() && config.transports.tcp && class == TrafficClass::Collective;
-        let turn = (0..rank).filter(|&other| bootstrap.peer(other).host == host).count();
-        let port = open(adapters, &config.rdma, turn);
-        match &port {
-            Ok(Self { choice, .. }) => tracing::info!(rank, ?class, "RDMA by {choice}"),
-            Err(reason) if warns => tracing::warn!("rank {rank} uses TCP, not RDMA: {reason}"),
-            Err(reason) => tracing::debug!(rank, ?class, "no RDMA: {reason}"),
-        }
-        port
-    }
-
-    /// The kinds of address that the port has.
-    pub(crate) fn reaches(&self) -> Reaches {
-        self.choice.reaches()
-    }
-
-    /// Starts to answer the handshakes of `peers`, each of which comes with the kinds of address
-    /// that it shares with this port. The transport has no peer until it adopts one.
-    pub(crate) fn start(
-        self,
-        bootstrap: &Bootstrap,
-        class: TrafficClass,
-        peers: &[(u32, Reaches)],
-        on_refusal: impl FnMut(u32, &str) + Send + 'static,
-    ) -> Result<(ConnectionManager, Rdma)> {
-        let Self { choice, pool } = self;
-        let paths = peers.iter().filter_map(|&(peer, reaches)| {
-            Some((peer, path(&choice.adapter, choice.towards(reaches)?, &bootstrap.config().rdma)))
-        });
-        let rdma = Rdma::new(bootstrap, Arc::clone(&pool));
-        Ok((ConnectionManager::start(bootstrap, class, pool, paths.collect(), on_refusal)?, rdma))
-    }
-}
-
-fn path(adapter: &Adapter, gid: Gid, config: &RdmaConfig) -> Path {
-    let address = Address { gid: gid.address.octets(), lid: adapter.lid };
-    let RdmaConfig { partition_index, service_level, traffic_class, .. } = *config;
-    Path {
-        port: adapter.port,
-        gid_index: gid.index,
-        address,
-        partition_index,
-        service_level,
-        traffic_class,
-    }
-}
-
-fn adapters() -> Vec<Adapter> {
-    inventory::read(inventory::SYSFS.as_ref())
-}
-
-/// Opens the best port that works. A container often sees more devices than it may open.
-fn open(mut adapters: Vec<Adapter>, config: &RdmaConfig, turn: usize) -> Result<LocalPort, String> {
-    let mut first_error = None;
-    loop {
-        let choice = match choice::choose(&adapters, config, turn) {
-            Ok(choice) => choice,
-            Err(refusal) => return Err(descriptor_shortage().or(first_error).unwrap_or(refusal)),
+        let port = |choice: &Choice| PortOffer {
+            rail: all.iter().position(|adapter| *adapter == choice.adapter).unwrap_or(0) as u16,
+            reaches: choice.reaches(),
+            address: choice.gids[0].address.to_bits(),
         };
-        match try_out(&choice, config) {
-            Ok(pool) => return Ok(LocalPort { choice, pool }),
-            Err(error) => _ = first_error.get_or_insert(format!("{}: {error}", choice.adapter)),
+        let distance = assignment.near.iter().map(|&it| seat.distance(candidates[it].place)).max();
+        let offer = RdmaOffer {
+            ports: choices.iter().map(port).collect(),
+            near: assignment.near,
+            spare: assignment.spare,
+            queue_pairs: config.queue_pairs,
+            crosses_rails: config.crosses_rails,
+        };
+        Ok(Self {
+            choices: choices.to_vec(),
+            open,
+            offer,
+            distance: distance.unwrap_or(Distance::Sys),
+        })
+    }
+
+    /// Opens the further ports that lead to `peers`. The transport has no peer until it adopts one.
+    pub(crate) fn start<'a>(
+        mut self,
+        bootstrap: &Bootstrap,
+        peers: impl Iterator<Item = (u32, &'a RdmaOffer)>,
+    ) -> (NewAttempt, Box<dyn Adapters>) {
+        let paths =
+            peers.map(|(peer, theirs)| (peer, self.offer.paths(theirs, bootstrap.rank() < peer)));
+        let paths: HashMap<_, _> = paths.collect();
+        let mut wanted: Vec<_> =
+            paths.values().flatten().map(|path| (path.tier, path.ours)).collect();
+        wanted.sort_unstable();
+        wanted.dedup();
+        for (_, place) in wanted {
+            if self.open[place].is_none() && self.open.iter().flatten().count() < MOST_OPEN_PORTS {
+                let choice = &self.choices[place];
+                let port = Port::open(choice);
+                self.open[place] = port
+                    .inspect_err(|why| tracing::info!("{} is not used: {why}", choice.adapter))
+                    .ok();
+            }
         }
-        adapters.retain(|adapter| *adapter != choice.adapter);
+        let pool = Arc::new(Pool::new(self.open, &bootstrap.config().rdma));
+        let rdma = Rdma::new(bootstrap, Arc::clone(&pool), self.distance);
+        (
+            Box::new(move |peer| Box::new(Setup::new(&pool, peer, paths[&peer].clone()))),
+            Box::new(rdma),
+        )
     }
 }
 
-fn try_out(choice: &Choice, config: &RdmaConfig) -> Result<Arc<Pool>, String> {
-    let pool = Pool::new(Device::open(&choice.adapter.device).map_err(|error| error.to_string())?);
-    RdmaConnection::new(&pool, path(&choice.adapter, choice.gids[0], config))?;
-    Ok(pool)
+impl fmt::Display for LocalPorts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let near: Vec<_> = self.offer.near.iter().map(|&it| self.choices[it].to_string()).collect();
+        f.write_str(&near.join(" and "))?;
+        self.offer.spare.map_or(Ok(()), |it| write!(f, "; spare {}", self.choices[it].adapter))
+    }
 }
 
 /// A process that is short of descriptors sees no device, or an empty list from libibverbs.
-fn descriptor_shortage() -> Option<String> {
+fn or_shortage(reason: String) -> String {
     const NEEDED: usize = 4;
     let spare = (0..NEEDED).map(|_| Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC)));
-    Some(
-        Error::system("open an RDMA device", spare.collect::<Result<Vec<_>, _>>().err()?)
-            .to_string(),
-    )
-}
-
-/// What this host has for RDMA.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct RdmaSurvey {
-    /// A line for each port of each device: its speed and address, or why it would not be used.
-    pub ports: Vec<String>,
-    /// The port and address that a host's first rank would use, or why it would use none.
-    pub choice: Result<String, String>,
-    /// This process's `ulimit -l` in bytes, if it has one.
-    pub locked_memory_limit: Option<u64>,
-    /// The bytes that each connection locks at the least.
-    pub locked_bytes_per_link: usize,
-}
-
-impl RdmaSurvey {
-    /// Lists the ports, and opens the chosen one to see that it works. Sends nothing.
-    pub fn new(config: &RdmaConfig) -> Self {
-        let adapters = adapters();
-        let line = |adapter| {
-            choice::judge(adapter, config)
-                .map_or_else(|refusal| format!("{adapter} {refusal}"), |choice| choice.to_string())
-        };
-        Self {
-            ports: adapters.iter().map(line).collect(),
-            choice: open(adapters.clone(), config, 0).map(|port| port.choice.to_string()),
-            locked_memory_limit: verbs::locked_memory_limit(),
-            locked_bytes_per_link: PINNED_BYTES,
-        }
-    }
+    let shortage = spare.collect::<Result<Vec<_>, _>>().err();
+    shortage.map_or(reason, |error| Error::system("open an RDMA device", error).to_string())
 }

@@ -2,11 +2,16 @@
 //!
 //! A *record* is one RDMA write into a ring at the receiver: a 32-byte [`Prefix`], and then a body.
 //! The body holds a put's [`Target`], if it belongs to a put, and a payload or a piece of one. The
-//! write's immediate value is a [`Signal`], which says where the record has landed.
+//! write's immediate value is a [`Signal`], which says where the record has landed. Records may
+//! overtake each other on different queue pairs, so it also has their number.
 
 use serde::{Deserialize, Serialize};
 
-use super::verbs::{Address, QueuePairInfo, Remote};
+use super::{
+    paths::MOST_PATHS,
+    pool::Keys,
+    verbs::{Address, QueuePairInfo},
+};
 use crate::{Header, MAX_MESSAGE, region::Target};
 
 /// Every connection has a narrow ring each way. One that carries long messages may get a wide one.
@@ -42,27 +47,32 @@ pub(super) const fn footprint(body_bytes: usize) -> usize {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Signal {
-    /// A record is at this offset.
-    Record(Ring, usize),
+    /// The record with this number, modulo 256, is at this offset.
+    Record(Ring, usize, u8),
     /// This many more records have been read, and their room may be used again.
     Credit(u32),
     /// Please make a wide ring. Sent at most once, and never answered if the answer is no.
     Widen,
-    /// The wide ring's [`Remote`] comes with this.
+    /// The wide ring's [`Keys`] come with this.
     Grant,
     /// Proves that packets get through.
     Probe,
+    /// The sender has stopped the queue pair in this place, on which it had got so many signals.
+    Stopped(usize, u16),
 }
 
 impl Signal {
     pub(super) fn encode(self) -> u32 {
+        let record =
+            |offset: usize, number: u8| (offset / ALIGNMENT) as u32 | u32::from(number) << 16;
         let (kind, value) = match self {
-            Self::Record(Ring::Narrow, offset) => (0, offset as u32),
-            Self::Record(Ring::Wide, offset) => (1, offset as u32),
+            Self::Record(Ring::Narrow, offset, number) => (0, record(offset, number)),
+            Self::Record(Ring::Wide, offset, number) => (1, record(offset, number)),
             Self::Credit(records) => (2, records),
             Self::Widen => (3, 0),
             Self::Grant => (4, 0),
             Self::Probe => (5, 0),
+            Self::Stopped(path, signals) => (6, (path as u32) << 16 | u32::from(signals)),
         };
         kind << 24 | value
     }
@@ -70,17 +80,19 @@ impl Signal {
     /// A record that this accepts has at least its first line inside the ring.
     pub(super) fn decode(immediate: u32) -> Option<Self> {
         let value = immediate & 0xff_ffff;
-        let record = |ring: Ring, offset: usize| {
-            (offset.is_multiple_of(ALIGNMENT) && offset < ring.bytes())
-                .then_some(Self::Record(ring, offset))
+        let (high, low) = ((value >> 16) as u8, value as u16);
+        let record = |ring: Ring| {
+            let offset = usize::from(low) * ALIGNMENT;
+            (offset < ring.bytes()).then_some(Self::Record(ring, offset, high))
         };
         match (immediate >> 24, value) {
-            (0, _) => record(Ring::Narrow, value as usize),
-            (1, _) => record(Ring::Wide, value as usize),
+            (0, _) => record(Ring::Narrow),
+            (1, _) => record(Ring::Wide),
             (2, _) => Some(Self::Credit(value)),
             (3, 0) => Some(Self::Widen),
             (4, 0) => Some(Self::Grant),
             (5, 0) => Some(Self::Probe),
+            (6, _) if usize::from(high) < MOST_PATHS => Some(Self::Stopped(high.into(), low)),
             _ => None,
         }
     }
@@ -145,28 +157,28 @@ impl Prefix {
     }
 }
 
-/// The room for the encoded [`Remote`] that comes with a [`Signal::Grant`].
-pub(super) const GRANT_BYTES: usize = 16;
+/// The room for the encoded [`Keys`] that come with a [`Signal::Grant`].
+pub(super) const GRANT_BYTES: usize = 128;
 
-/// What a handshake carries: a queue pair, and its narrow ring.
+/// What a handshake carries: the narrow ring, and the queue pair of each path that has one.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Details {
-    gid: [u8; 16],
-    lid: u16,
-    number: u32,
-    mtu: u32,
-    ring: (u64, u32),
+    pub(super) ring: Keys,
+    pub(super) pairs: Vec<Option<PairDetails>>,
 }
 
-impl Details {
-    pub(super) fn new(pair: QueuePairInfo, ring: Remote) -> Self {
-        let QueuePairInfo { address: Address { gid, lid }, number, mtu } = pair;
-        Self { gid, lid, number, mtu, ring: ring.into() }
-    }
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct PairDetails([u8; 16], u16, u32, u32);
 
-    pub(super) fn into_parts(self) -> (QueuePairInfo, Remote) {
-        let Self { gid, lid, number, mtu, ring } = self;
-        (QueuePairInfo { address: Address { gid, lid }, number, mtu }, ring.into())
+impl From<QueuePairInfo> for PairDetails {
+    fn from(QueuePairInfo { address: Address { gid, lid }, number, mtu }: QueuePairInfo) -> Self {
+        Self(gid, lid, number, mtu)
+    }
+}
+
+impl From<PairDetails> for QueuePairInfo {
+    fn from(PairDetails(gid, lid, number, mtu): PairDetails) -> Self {
+        Self { address: Address { gid, lid }, number, mtu }
     }
 }
 
@@ -177,13 +189,13 @@ mod tests {
 
     #[test]
     fn any_immediate_is_refused_or_means_one_thing_in_bounds() {
-        let (mut random, mut accepted) = (Seeded::new(1), [0; 6]);
+        let (mut random, mut accepted) = (Seeded::new(1), [0; 7]);
         for _ in 0..100_000 {
             let bound = 1 << random.below(25);
             let immediate = (random.below(8) << 24 | random.below(bound)) as u32;
             let Some(signal) = Signal::decode(immediate) else { continue };
             assert_eq!(signal.encode(), immediate);
-            if let Signal::Record(ring, offset) = signal {
+            if let Signal::Record(ring, offset, _) = signal {
                 assert!(offset + ALIGNMENT <= ring.bytes());
             }
             accepted[immediate as usize >> 24] += 1;
@@ -193,7 +205,12 @@ mod tests {
 
     #[test]
     fn any_grant_fits_its_room() {
-        assert!(allfold_bootstrap::wire::encode(&(u64::MAX, u32::MAX)).len() <= GRANT_BYTES);
+        let longest = (u64::MAX, u16::MAX, [u32::MAX; crate::rdma::paths::MOST_PORTS]);
+        let encoded = allfold_bootstrap::wire::encode(&longest);
+        assert!(
+            allfold_bootstrap::wire::decode::<Keys>(&encoded).is_some()
+                && encoded.len() <= GRANT_BYTES
+        );
     }
 
     #[test]

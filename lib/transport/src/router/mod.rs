@@ -1,29 +1,30 @@
-//! Which transport carries each peer's messages, and the fall back from RDMA to TCP.
+//! Which transport carries each peer's messages, and the fall back to TCP.
 //!
-//! [`selection`] makes the first choice when a worker opens. A peer that is to use RDMA stays
+//! [`selection`] makes the first choice when a worker opens. A peer that is to use adapters stays
 //! [`pending`] until the two ranks first talk. Their handshake then proves the path, or else both
 //! go on over TCP, on the handshake's socket and with the messages that were waiting.
 //!
-//! A further transport, such as a plug-in or a second rail, is a [`Route`], a field of the
-//! [`Router`], a line in each of `network` and `networks`, and its rule in [`selection`].
+//! A further kind of adapter implements [`Adapters`], and has its rule in [`adapters`].
 
+mod adapters;
 mod pending;
 mod selection;
 
 use std::sync::Arc;
 
 use allfold_bootstrap::{Bootstrap, Result, TrafficClass};
-use allfold_os::SharedMemory;
+
 use pending::Pending;
 use selection::Selection;
 
 use crate::{
     Outcome, Region,
-    rdma::{Handshaken, Rdma},
+    handshake::{ConnectionManager, Handshaken},
+    region::Memory,
     shm::{Shm, Slot},
     tcp::Tcp,
     traffic::{Link, Traffic},
-    transport::{Interest, Staged, Terms, Transport},
+    transport::{Adapters, Interest, Staged, Transport},
     verdict,
 };
 
@@ -34,8 +35,8 @@ pub(crate) enum Route {
     /// The shared-memory endpoint of this number.
     Shm(u32),
     Tcp,
-    Rdma,
-    /// RDMA or TCP, as the handshake will decide.
+    Adapters,
+    /// Adapters or TCP, as the handshake will decide.
     Pending,
 }
 
@@ -62,8 +63,10 @@ pub(crate) struct Router {
     /// By rank.
     pub(crate) routes: Vec<Route>,
     pub(crate) shm: Shm,
-    /// There is none if no peer could use RDMA.
-    rdma: Option<(Pending, Rdma)>,
+    /// There are none if no peer could use them.
+    adapters: Option<(Pending, Box<dyn Adapters>)>,
+    /// What they are.
+    link: Link,
     pub(crate) tcp: Tcp,
     /// Whether any peer is reached otherwise than through shared memory.
     pub(crate) has_network: bool,
@@ -74,29 +77,38 @@ pub(crate) struct Router {
 impl Router {
     /// Collective.
     pub(crate) fn open(bootstrap: &Bootstrap, class: TrafficClass) -> Result<Self> {
-        let Selection { domain, has_shm_anywhere, crowded, port, by_rdma, by_tcp } =
+        let Selection { domain, has_shm_anywhere, crowded, adapters, by_adapters, by_tcp } =
             Selection::agree(bootstrap, class)?;
         let mut routes = vec![Route::Own; bootstrap.size() as usize];
         let neighbours = domain.iter().filter(|&&peer| peer != bootstrap.rank());
         for (endpoint, &peer) in (0..).zip(neighbours) {
             routes[peer as usize] = Route::Shm(endpoint);
         }
-        by_rdma.iter().for_each(|&(peer, _)| routes[peer as usize] = Route::Pending);
+        by_adapters.iter().for_each(|&(peer, _)| routes[peer as usize] = Route::Pending);
         by_tcp.iter().for_each(|&peer| routes[peer as usize] = Route::Tcp);
         let traffic = Arc::new(Traffic::new(bootstrap.size()));
-        by_rdma.iter().for_each(|&(peer, _)| traffic.set_link(peer, Link::Rdma));
+        let link = adapters.as_ref().map_or(Link::Tcp, |it| it.link());
+        let hoped = if link == Link::Rdma { Link::UnprovedRdma } else { link };
+        by_adapters.iter().for_each(|&(peer, _)| traffic.set_link(peer, hoped));
         by_tcp.iter().for_each(|&peer| traffic.set_link(peer, Link::Tcp));
         domain.iter().for_each(|&peer| traffic.set_link(peer, Link::Shm));
-        let rdma = port.filter(|_| !by_rdma.is_empty()).map(|port| -> Result<_> {
-            let (manager, rdma) =
-                port.start(bootstrap, class, &by_rdma, selection::fall_back_log(bootstrap))?;
-            Ok((Pending::new(bootstrap, class, manager), rdma))
+        let adapters = adapters.filter(|_| !by_adapters.is_empty()).map(|local| -> Result<_> {
+            let (attempt, transport) = local.start(bootstrap, &by_adapters)?;
+            let (peers, log) = (
+                by_adapters.iter().map(|it| it.0).collect(),
+                selection::fall_back_log(bootstrap, link),
+            );
+            let rehearses = link == Link::Plugin && class.stripe().is_some();
+            let manager =
+                ConnectionManager::start(bootstrap, class, peers, attempt, rehearses, log)?;
+            Ok((Pending::new(bootstrap, class, manager), transport))
         });
         Ok(Self {
             bootstrap: bootstrap.clone(),
             has_network: domain.len() < routes.len(),
             routes,
-            rdma: rdma.transpose()?,
+            adapters: adapters.transpose()?,
+            link,
             shm: Shm::open(bootstrap, class, &domain, has_shm_anywhere, crowded)?,
             tcp: Tcp::new(bootstrap, class, by_tcp),
             regions: 0,
@@ -112,9 +124,9 @@ impl Router {
     /// The transport of a peer that shares no memory with this rank.
     pub(crate) fn network(&mut self, peer: u32) -> Outcome<&mut dyn Transport> {
         self.reroute()?;
-        Ok(match (self.routes[peer as usize], &mut self.rdma) {
+        Ok(match (self.routes[peer as usize], &mut self.adapters) {
             (Route::Tcp, _) => &mut self.tcp,
-            (Route::Rdma, Some((_, rdma))) => rdma,
+            (Route::Adapters, Some((_, adapters))) => &mut **adapters,
             (Route::Pending, Some((pending, _))) => pending,
             _ => panic!("a worker carries nothing from a rank to itself"),
         })
@@ -126,9 +138,9 @@ impl Router {
         &mut self,
         mut act: impl FnMut(&mut dyn Transport) -> Result<(), E>,
     ) -> Result<(), E> {
-        if let Some((pending, rdma)) = &mut self.rdma {
+        if let Some((pending, adapters)) = &mut self.adapters {
             act(pending)?;
-            act(rdma)?;
+            act(&mut **adapters)?;
         }
         act(&mut self.tcp)
     }
@@ -136,7 +148,7 @@ impl Router {
     /// Gives each peer whose handshake has ended its transport, and says whether there was any.
     #[inline(always)]
     fn reroute(&mut self) -> Outcome<bool> {
-        match &self.rdma {
+        match &self.adapters {
             Some((pending, _)) if pending.has_outcomes() => self.take_outcomes().map(|()| true),
             _ => Ok(false),
         }
@@ -144,14 +156,18 @@ impl Router {
 
     #[cold]
     fn take_outcomes(&mut self) -> Outcome<()> {
-        let Self { bootstrap, routes, rdma: Some((pending, rdma)), tcp, traffic, .. } = self else {
+        let Self {
+            bootstrap, routes, adapters: Some((pending, adapters)), link, tcp, traffic, ..
+        } = self
+        else {
             return Ok(());
         };
         while let Some((peer, outcome)) = pending.take_outcome() {
             let (route, transport): (_, &mut dyn Transport) = match outcome {
                 Handshaken::Agreed(connection) => {
-                    rdma.adopt(peer, connection);
-                    (Route::Rdma, rdma)
+                    adapters.adopt(peer, connection);
+                    traffic.set_link(peer, *link);
+                    (Route::Adapters, &mut **adapters)
                 }
                 Handshaken::Refused(_, socket) if selection::allows_tcp(bootstrap, peer) => {
                     tcp.adopt(peer, socket);
@@ -169,27 +185,35 @@ impl Router {
                 }
             };
             routes[peer as usize] = route;
-            for (header, payload) in pending.take_messages(peer) {
+            for (header, payload, terms) in pending.take_messages(peer) {
                 let (bytes, slot) = (&raw const payload[..], Slot::inline(payload.as_ptr()));
                 // SAFETY: the payload outlives the call, and a new endpoint has room for as much as
                 // a pending one holds.
-                unsafe {
-                    transport.send(peer, &header, Staged { bytes, terms: Terms::Transient, slot })
-                }?;
+                unsafe { transport.send(peer, &header, Staged { bytes, terms, slot }) }?;
             }
         }
         Ok(())
     }
 
+    /// The error is why there are none.
+    pub(crate) fn adapters(&mut self) -> Result<&mut dyn Adapters, String> {
+        Ok(&mut *self.adapters.as_mut().ok_or("it uses no adapter")?.1)
+    }
+
     /// Registers `memory` with every transport, since any peer's route may lead to it.
-    pub(crate) fn register(&mut self, memory: &Arc<SharedMemory>) -> Result<Region> {
+    pub(crate) fn register(&mut self, memory: &Memory) -> Result<Region> {
         let (owner, index) = (self.bootstrap.rank(), self.regions);
         let mut region = Region { owner, index, bytes: memory.len(), rdma: None };
-        // The index is spent whatever follows: shared memory, which alone can fail, comes last.
+        // Every transport spends the index, whichever of them fails.
         self.regions += 1;
-        self.networks(|transport| transport.register(memory, &mut region))?;
-        self.shm.register(memory, &mut region)?;
-        Ok(region)
+        let mut outcome = self.shm.register(memory, &mut region);
+        self.each_network(|transport| {
+            let registered = transport.register(memory, &mut region);
+            if outcome.is_ok() {
+                outcome = registered;
+            }
+        });
+        outcome.map(|()| region)
     }
 
     /// [`Transport::progress`] of all transports.

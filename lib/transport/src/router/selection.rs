@@ -1,13 +1,14 @@
 //! The first choice of a transport for each peer. Both ranks of a pair make it from the same facts.
 //!
-//! The ranks of one shared-memory domain use shared memory. Others use RDMA if both have ports that
-//! can talk to each other, and else TCP.
+//! The ranks of one shared-memory domain use shared memory. Others use their adapters if those can
+//! talk to each other, and else TCP.
 
 use allfold_bootstrap::{Bootstrap, Error, Result, TrafficClass, wire};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
-use crate::rdma::{LocalPort, Reaches};
+use super::adapters::{AdapterOffer, LocalAdapters};
+use crate::traffic::Link;
 
 /// The most bytes of a reason that go to other ranks.
 const REASON_BYTES: usize = 255;
@@ -17,8 +18,8 @@ const REASON_BYTES: usize = 255;
 struct Offer {
     /// The cores that the rank may run on, one bit each.
     cores: Vec<u8>,
-    /// The kinds of address that its RDMA port has, or why it has no port.
-    rdma: Result<Reaches, String>,
+    /// Its adapters, or why it has none.
+    adapters: Result<AdapterOffer, String>,
 }
 
 pub(super) struct Selection {
@@ -28,8 +29,8 @@ pub(super) struct Selection {
     pub(super) has_shm_anywhere: bool,
     /// Whether this host's ranks outnumber the cores that they may use between them.
     pub(super) crowded: bool,
-    pub(super) port: Option<LocalPort>,
-    pub(super) by_rdma: Vec<(u32, Reaches)>,
+    pub(super) adapters: Option<LocalAdapters>,
+    pub(super) by_adapters: Vec<(u32, AdapterOffer)>,
     pub(super) by_tcp: Vec<u32>,
 }
 
@@ -44,33 +45,43 @@ impl Selection {
         // Domains are numbered without gaps.
         let has_shm_anywhere = ranks.clone().all(|peer| domain_of(peer) + 1 < bootstrap.size());
 
-        let port = LocalPort::open(bootstrap, class, !remote.is_empty());
+        let local = if remote.is_empty() {
+            Err(String::new())
+        } else {
+            LocalAdapters::open(bootstrap, class)
+        };
+        let link = local.as_ref().ok().map(LocalAdapters::link);
         let shortened = |reason: &String| wire::shortened(reason, REASON_BYTES).to_owned();
-        let rdma = port.as_ref().map(LocalPort::reaches).map_err(shortened);
-        let offers = bootstrap.all_gather(&Offer { cores: allowed_cores(), rdma })?;
+        let adapters = local.as_ref().map(LocalAdapters::offer).map_err(shortened);
+        let offers = bootstrap.all_gather(&Offer { cores: allowed_cores(), adapters })?;
         let neighbours =
             ranks.filter(|&peer| bootstrap.peer(peer).host == bootstrap.peer(rank).host);
         let crowded = is_crowded(neighbours.map(|peer| &offers[peer as usize].cores[..]));
 
-        let (mut by_rdma, mut by_tcp) = (Vec::new(), Vec::new());
+        let (mut by_adapters, mut by_tcp) = (Vec::new(), Vec::new());
         for peer in remote {
-            match common_reaches([rank, peer].map(|end| (end, &offers[end as usize].rdma))) {
-                Ok(reaches) => by_rdma.push((peer, reaches)),
+            match meet([rank, peer].map(|end| (end, &offers[end as usize].adapters))) {
+                Ok(theirs) => by_adapters.push((peer, theirs.clone())),
                 Err(reason) if !allows_tcp(bootstrap, peer) => {
                     return Err(Error::Invalid(no_transport(bootstrap, peer, &reason)));
                 }
                 Err(reason) => {
                     // The other peers and traffic classes would mostly say the same.
-                    if port.is_ok() && by_tcp.is_empty() && class == TrafficClass::Collective {
-                        tracing::warn!("{}", falling_back(bootstrap, peer, &reason));
+                    if let Some(link) = link
+                        && by_tcp.is_empty()
+                        && class == TrafficClass::Collective
+                    {
+                        tracing::warn!("{}", falling_back(bootstrap, peer, link, &reason));
                     }
                     by_tcp.push(peer);
                 }
             }
         }
-        let (shm, rdma, tcp) = (domain.len() - 1, by_rdma.len(), by_tcp.len());
-        tracing::info!(rank, ?class, shm, rdma, tcp, crowded, "peers by transport");
-        Ok(Self { domain, has_shm_anywhere, crowded, port: port.ok(), by_rdma, by_tcp })
+        let [rdma, plugin] = [Link::Rdma, Link::Plugin]
+            .map(|it| if link == Some(it) { by_adapters.len() } else { 0 });
+        let (shm, tcp) = (domain.len() - 1, by_tcp.len());
+        tracing::info!(rank, ?class, shm, rdma, tcp, plugin, crowded, "peers by transport");
+        Ok(Self { domain, has_shm_anywhere, crowded, adapters: local.ok(), by_adapters, by_tcp })
     }
 }
 
@@ -93,12 +104,12 @@ fn is_crowded<'a>(sets: impl Iterator<Item = &'a [u8]>) -> bool {
     ranks > union.iter().map(|byte| byte.count_ones()).sum::<u32>()
 }
 
-/// The kinds of address that two ranks' ports both have, or why the ranks cannot use RDMA.
-fn common_reaches(ends: [(u32, &Result<Reaches, String>); 2]) -> Result<Reaches, String> {
+/// The second rank's offer, or why the two cannot use their adapters.
+fn meet(ends: [(u32, &Result<AdapterOffer, String>); 2]) -> Result<&AdapterOffer, String> {
     let [ours, theirs] = ends
         .map(|(rank, offer)| offer.as_ref().map_err(|reason| format!("at rank {rank}, {reason}")));
-    let unlike = "their RDMA ports have no kind of address in common (InfiniBand, IPv4, IPv6)";
-    Some(ours? & theirs?).filter(|&common| common != 0).ok_or_else(|| unlike.to_owned())
+    let (ours, theirs) = (ours?, theirs?);
+    ours.meets(theirs).map(|()| theirs).map_err(String::from)
 }
 
 pub(super) fn allows_tcp(bootstrap: &Bootstrap, peer: u32) -> bool {
@@ -107,24 +118,28 @@ pub(super) fn allows_tcp(bootstrap: &Bootstrap, peer: u32) -> bool {
 
 /// Logs each handshake that ends in a fall back. Only the first gets a warning, because the later
 /// ones mostly share its cause.
-pub(super) fn fall_back_log(bootstrap: &Bootstrap) -> impl FnMut(u32, &str) + Send + use<> {
+pub(super) fn fall_back_log(
+    bootstrap: &Bootstrap,
+    link: Link,
+) -> impl FnMut(u32, &str) + Send + use<> {
     let (bootstrap, mut warned) = (bootstrap.clone(), false);
     move |peer, reason| match (allows_tcp(&bootstrap, peer), std::mem::replace(&mut warned, true)) {
-        (true, false) => tracing::warn!("{}", falling_back(&bootstrap, peer, reason)),
-        (true, true) => tracing::info!("{}", falling_back(&bootstrap, peer, reason)),
+        (true, false) => tracing::warn!("{}", falling_back(&bootstrap, peer, link, reason)),
+        (true, true) => tracing::info!("{}", falling_back(&bootstrap, peer, link, reason)),
         (false, _) => {}
     }
 }
 
-fn falling_back(bootstrap: &Bootstrap, peer: u32, reason: &str) -> String {
+fn falling_back(bootstrap: &Bootstrap, peer: u32, link: Link, reason: &str) -> String {
     let (rank, peer) = (bootstrap.rank(), bootstrap.describe(peer));
-    format!("rank {rank} uses TCP, not RDMA, to {peer}: {reason}")
+    let wanted = if link == Link::Plugin { "the network plug-in" } else { "RDMA" };
+    format!("rank {rank} uses TCP, not {wanted}, to {peer}: {reason}")
 }
 
 pub(super) fn no_transport(bootstrap: &Bootstrap, peer: u32, reason: &str) -> String {
     format!(
         "no allowed transport leads from rank {} to {}: ALLFOLD_TRANSPORT or NCCL_NET does not \
-         allow tcp at both, and there is no RDMA: {reason}",
+         allow tcp at both, and there is no RDMA or plug-in: {reason}",
         bootstrap.rank(),
         bootstrap.describe(peer)
     )
@@ -144,15 +159,23 @@ mod tests {
     }
 
     #[test]
-    fn two_ranks_see_the_same_obstacle_to_rdma_or_none() {
+    fn two_ranks_see_the_same_obstacle_to_their_adapters_or_none() {
         let both_ways = |first, second| {
-            let seen = common_reaches([(0, &first), (1, &second)]);
-            assert_eq!(seen, common_reaches([(1, &second), (0, &first)]));
+            let seen = meet([(0, &first), (1, &second)]).map(drop);
+            assert_eq!(seen, meet([(1, &second), (0, &first)]).map(drop));
             seen
         };
-        let refusal = Err("rxe0:1 is not active".to_owned());
-        assert_eq!(both_ways(Ok(0b110), Ok(0b101)), Ok(0b100));
-        assert_eq!(both_ways(Ok(0b110), refusal).unwrap_err(), "at rank 1, rxe0:1 is not active");
-        assert!(both_ways(Ok(0b110), Ok(0b001)).unwrap_err().contains("no kind of address"));
+        let (plugin, refusal) = (
+            |name: &str| Ok(AdapterOffer::Plugin(name.into())),
+            Err("rxe0:1 is not active".to_owned()),
+        );
+        assert_eq!(both_ways(plugin("one"), plugin("one")), Ok(()));
+        assert_eq!(
+            both_ways(plugin("one"), refusal).unwrap_err(),
+            "at rank 1, rxe0:1 is not active"
+        );
+        assert!(
+            both_ways(plugin("one"), plugin("other")).unwrap_err().contains("same network plug-in")
+        );
     }
 }

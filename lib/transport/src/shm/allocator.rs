@@ -4,6 +4,7 @@
 //! own, which a worker passes to a peer with the first zero-copy send from it.
 
 use std::{
+    any::Any,
     collections::BTreeMap,
     ptr::NonNull,
     sync::{
@@ -18,12 +19,14 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use super::mappings::Importer;
 
-pub(super) struct Allocation {
+pub(crate) struct Allocation {
     /// Never reused in this process.
     pub(super) id: u64,
-    pub(super) memory: SharedMemory,
+    pub(crate) memory: SharedMemory,
     /// The peers that must be told to unmap it.
     pub(super) importers: Mutex<Vec<Importer>>,
+    /// What keeps it registered with adapters.
+    pub(crate) registrations: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 /// By address.
@@ -63,21 +66,28 @@ pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
     let id = VERSION.fetch_add(1, Ordering::Relaxed);
     allocations.insert(
         start.addr().get(),
-        Arc::new(Allocation { id, memory, importers: Mutex::default() }),
+        Arc::new(Allocation {
+            id,
+            memory,
+            importers: Mutex::default(),
+            registrations: Mutex::default(),
+        }),
     );
     Ok(start)
 }
 
+/// The allocation that holds all these bytes, if one does, and their offset in it.
+pub(crate) fn allocation_of(start: *const u8, bytes: usize) -> Option<(Arc<Allocation>, usize)> {
+    let allocations = allocations();
+    let (base, allocation) = allocations.range(..=start.addr()).next_back()?;
+    let offset = start.addr() - base;
+    (offset + bytes <= allocation.memory.len()).then(|| (Arc::clone(allocation), offset))
+}
+
 /// The file of the allocation that holds all these bytes, if one does, and their offset in it.
 pub fn export(start: *const u8, bytes: usize) -> Option<(Descriptor, usize)> {
-    let (base, allocation) = allocations()
-        .range(..=start.addr())
-        .next_back()
-        .map(|(&base, it)| (base, Arc::clone(it)))?;
-    let offset = start.addr() - base;
-    let file =
-        allocation.memory.descriptor().filter(|_| offset + bytes <= allocation.memory.len())?;
-    Some((Descriptor::duplicate(file).ok()?, offset))
+    let (allocation, offset) = allocation_of(start, bytes)?;
+    Some((Descriptor::duplicate(allocation.memory.descriptor()?).ok()?, offset))
 }
 
 /// Frees what [`allocate`] returned, at once and in every peer; a forked child keeps its copy.
@@ -90,6 +100,7 @@ pub unsafe fn free(start: *mut u8) -> bool {
     let Some(allocation) = allocations().remove(&start.addr()) else { return false };
     VERSION.fetch_add(1, Ordering::Relaxed);
     inheritance::withdraw(&allocation.memory);
+    lock(&allocation.registrations).clear();
     if let Some(file) = allocation.memory.descriptor() {
         // This frees the pages now, however late the peers unmap them. If it fails, the pages go
         // with the last mapping.

@@ -24,6 +24,7 @@ use std::sync::Arc;
 
 use allfold_bootstrap::{Bootstrap, Error, Failure, Result, TrafficClass};
 use allfold_os::SharedMemory;
+pub(crate) use allocator::{Allocation, allocation_of};
 pub use allocator::{allocate, export, free};
 pub use cache::prefetch_pages;
 use doorbell::Fenced;
@@ -36,7 +37,7 @@ pub(crate) use staging::{Block, SMALL_PAYLOAD, Slot, fits_cell};
 use crate::{
     Header, Message, Outcome, Region, Slice,
     alarm::{self, Alarm},
-    region::{Regions, Target},
+    region::{Memory, Regions, Target},
     transport::{Arrival, Mark, Staged, Transport},
     verdict,
 };
@@ -218,8 +219,9 @@ impl Shm {
 }
 
 impl Transport for Shm {
-    fn register(&mut self, memory: &Arc<SharedMemory>, region: &mut Region) -> Result<()> {
+    fn register(&mut self, memory: &Memory, region: &mut Region) -> Result<()> {
         self.regions.push(memory);
+        let Memory::Host(memory) = memory else { return Ok(()) };
         let key = Key::Region(region.index);
         self.endpoints.iter().try_for_each(|endpoint| {
             mappings::pass(&self.bootstrap, self.class, endpoint.peer, key, memory)

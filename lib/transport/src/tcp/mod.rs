@@ -25,7 +25,7 @@ use std::{
 };
 
 use allfold_bootstrap::{Bootstrap, Error, Failure, Result, TrafficClass, cipher::Cipher};
-use allfold_os::{Descriptor, SharedMemory};
+use allfold_os::Descriptor;
 use encryption::{Decrypting, Encrypting};
 use frame::Decoder;
 use incoming::{Incoming, Source};
@@ -34,7 +34,7 @@ use readiness::Readiness;
 
 use crate::{
     Header, Message, Outcome, Region, Slice,
-    region::{Regions, Target},
+    region::{Memory, Regions, Target},
     transport::{
         Arrival, EVERYTHING, Inflow, Interest, Mark, NETWORK_PART_BYTES, Staged, Terms, Transport,
     },
@@ -88,7 +88,10 @@ impl Tcp {
 
     /// Takes over a peer from another transport, with the first connection of the traffic class.
     pub(crate) fn adopt(&mut self, peer: u32, socket: Descriptor) {
-        assert!(self.bootstrap.config().encryption.is_none(), "a job that encrypts has no RDMA");
+        assert!(
+            self.bootstrap.config().encryption.is_none(),
+            "a job that encrypts uses no adapters"
+        );
         self.install(peer, self.class as u8, socket, None);
         self.peers.push(peer);
         // The set is made anew on demand, and then counts every peer as ready.
@@ -244,7 +247,7 @@ impl Tcp {
 }
 
 impl Transport for Tcp {
-    fn register(&mut self, memory: &Arc<SharedMemory>, _: &mut Region) -> Result<()> {
+    fn register(&mut self, memory: &Memory, _: &mut Region) -> Result<()> {
         self.regions.push(memory);
         Ok(())
     }

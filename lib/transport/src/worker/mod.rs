@@ -17,10 +17,12 @@ use std::{
 
 use allfold_bootstrap::{Bootstrap, Result, TrafficClass};
 use allfold_os::SharedMemory;
+use allfold_topology::Distance;
 pub use sending::SendBuffer;
 
 use crate::{
-    Outcome, Region, Token, Traffic, Waker,
+    DeviceMemory, Outcome, Region, Slice, Token, Traffic, Waker,
+    region::Memory,
     router::{Route, Router, dispatch},
     transport::{COMPLETE, EVERYTHING, Mark, Transport},
     verdict,
@@ -81,7 +83,7 @@ impl Worker {
         self.router.traffic.count_wait(peer, nanoseconds);
     }
 
-    /// How many payload bytes TCP and RDMA have copied, not counting the kernel's own copies.
+    /// How many payload bytes the network transports have copied, not counting the kernel's own copies.
     pub fn copied_bytes(&mut self) -> u64 {
         self.router.copied_bytes()
     }
@@ -89,7 +91,32 @@ impl Worker {
     /// Lets puts read and write `memory` for as long as the worker lives. It needs nothing of the
     /// peers. If any of them shares memory with this rank, `memory` must have its descriptor.
     pub fn register(&mut self, memory: &Arc<SharedMemory>) -> Result<Region> {
-        self.router.register(memory)
+        self.router.register(&Memory::Host(Arc::clone(memory)))
+    }
+
+    /// The same for a GPU's memory, which only puts over RDMA can read and write.
+    pub fn register_device(&mut self, memory: &Arc<DeviceMemory>) -> Result<Region> {
+        self.router.register(&Memory::Device(Arc::clone(memory)))
+    }
+
+    /// How far the rank's GPU is from its adapters, or why they cannot reach a GPU's memory.
+    pub fn gpu_distance(&mut self) -> Result<Distance, String> {
+        self.router.adapters()?.gpu_distance()
+    }
+
+    /// Has each of its adapters copy `from` to the next part of `to`, and says how many there were.
+    /// It waits for them, for some seconds at most.
+    ///
+    /// # Safety
+    /// Both are this worker's, and nothing else uses them meanwhile.
+    pub unsafe fn copy_by_adapters(&mut self, from: Slice, to: Slice) -> Result<usize, String> {
+        self.router.adapters()?.copy_within(from, to)
+    }
+
+    /// Starts the handshake with `peer`, if that is still to come.
+    pub fn connect(&mut self, peer: u32) -> Outcome<()> {
+        dispatch!(self.router, peer, |transport, endpoint| transport.has_room(endpoint, 0))
+            .map(drop)
     }
 
     /// Moves what it can, and says whether the operation of `token` is complete. That needs no peer

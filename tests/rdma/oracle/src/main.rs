@@ -13,14 +13,14 @@ use bindgen::{Builder, CodegenConfig, EnumVariation};
 
 const FUNCTIONS: &str = "ibv_(get_device_(list|name)|free_device_list|(open|close)_device|query_port\
     |(de)?alloc_pd|(de)?reg_mr|(create|destroy)_(comp_channel|cq|qp)|modify_qp|(get_cq_event|ack_cq_events)\
-    |wc_status_str)";
+    |wc_status_str|(get|ack)_async_event|event_type_str)";
 
-const TYPES: &str = "ibv_(context(_ops)?|port_attr|pd|mr|comp_channel|cq|wc|sge|(send|recv)_wr|mw_bind_info\
+const TYPES: &str = "ibv_(context(_ops)?|port_(attr|state)|pd|mr|comp_channel|cq|wc|sge|(send|recv)_wr|mw_bind_info\
     |qp(_attr|_init_attr|_cap)?|ah_attr|global_route|gid\
-    |access_flags|mtu|qp_(attr_mask|state|type)|send_flags|wc_status|wr_opcode)";
+    |async_event|event_type|access_flags|mtu|qp_(attr_mask|state|type)|send_flags|wc_status|wr_opcode)";
 
 /// Types that are only ever behind a pointer.
-const OPAQUE: [&str; 8] = [
+const OPAQUE: [&str; 9] = [
     "ibv_ah",
     "ibv_device",
     "ibv_device_attr",
@@ -28,11 +28,12 @@ const OPAQUE: [&str; 8] = [
     "ibv_mw_bind",
     "ibv_srq",
     "ibv_srq_attr",
+    "ibv_wq",
     "_compat_ibv_port_attr",
 ];
 
 /// Enums none of whose constants is used.
-const PLAIN: [&str; 4] = ["ibv_mig_state", "ibv_mw_type", "ibv_port_state", "ibv_wc_opcode"];
+const PLAIN: [&str; 3] = ["ibv_mig_state", "ibv_mw_type", "ibv_wc_opcode"];
 
 fn builder() -> Builder {
     bindgen::builder()

@@ -11,6 +11,7 @@
 //!
 //! This folder uses nothing else of the crate, so that tests/rdma/oracle can include it.
 
+mod completions;
 mod device;
 mod queue_pair;
 mod region;
@@ -18,9 +19,10 @@ pub(crate) mod sys;
 
 use std::io;
 
-pub(crate) use device::Device;
-pub(crate) use queue_pair::{Address, Completion, Path, QueuePair, QueuePairInfo};
-pub(crate) use region::{MemoryRegion, Remote, locked_memory_limit};
+pub(crate) use completions::{Completion, CompletionQueues};
+pub(crate) use device::{Device, device_names};
+pub(crate) use queue_pair::{Address, Path, QueuePair, QueuePairInfo, Transfer};
+pub(crate) use region::{Access, Memory, MemoryRegion, Remote, locked_memory_limit};
 
 /// Why a verbs call failed.
 #[derive(Debug, thiserror::Error)]
@@ -39,8 +41,8 @@ pub(crate) enum Error {
     LockedMemory { bytes: usize, limit: u64 },
     #[error("{call}: {source}")]
     Call { call: &'static str, source: io::Error },
-    #[error("a transfer failed: {0}")]
-    Transfer(String),
+    #[error("a transfer failed: {why}")]
+    Transfer { why: String, is_receive: bool },
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
@@ -48,6 +50,14 @@ pub(crate) type Result<T> = std::result::Result<T, Error>;
 impl Error {
     fn last(call: &'static str) -> Self {
         Self::Call { call, source: io::Error::last_os_error() }
+    }
+}
+
+fn never_block(descriptor: i32) -> Result<()> {
+    // SAFETY: the call changes only the descriptor's flags.
+    match unsafe { libc::fcntl(descriptor, libc::F_SETFL, libc::O_NONBLOCK) } {
+        0 => Ok(()),
+        _ => Err(Error::last("fcntl")),
     }
 }
 

@@ -1,28 +1,28 @@
-//! A reliable connection with a completion queue of its own.
+//! A reliable connection.
 //!
 //! Transfers complete in order, and one that carries an immediate value completes at both ends.
 //! Posting and polling go through the provider's table and make no system call on real adapters.
 
-use std::{ffi::CStr, mem, ops::Range, ptr, sync::Arc};
+use std::{mem, ops::Range, ptr, sync::Arc};
 
 use allfold_os::between_forks;
 
-use super::{Device, Error, MemoryRegion, Remote, Result, created, status, sys::*};
+use super::{
+    Completion, CompletionQueues, Device, Error, MemoryRegion, Remote, Result,
+    completions::{Claim, work_id},
+    status,
+    sys::*,
+};
 
 /// Messages up to this size travel inside their work request, if the device can do that.
 const INLINE_BYTES: u32 = 188;
-/// A packet is sent again after 4.096 µs × 2²⁰ ≈ 4 s, which outlasts congestion on large fabrics.
-const ACK_TIMEOUT: u8 = 20;
-/// So the device keeps trying for 30 s or more. Soft-RoCE takes 7 to mean for ever.
-const RETRIES: u8 = 6;
+
 /// For ever. Credits make sure that a receive is posted, so this is only a safety net.
 const NOT_READY_RETRIES: u8 = 7;
 /// The code for 0.64 ms.
 const NOT_READY_DELAY: u8 = 12;
-/// The work ids of every receive and of every plain write. Other transfers use their immediate
-/// value, which is smaller.
-const RECEIVE: u64 = u64::MAX;
-const WRITE: u64 = u64::MAX - 1;
+/// A flag of a port, which then needs the global header even within its subnet.
+const IBV_QPF_GRH_REQUIRED: u8 = 1;
 
 /// Where a port is on its fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,9 @@ pub(crate) struct Path {
     pub(crate) partition_index: u16,
     pub(crate) service_level: u8,
     pub(crate) traffic_class: u8,
+    /// A packet is sent again after 4.096 µs × 2^`timeout`, up to `retries` times.
+    pub(crate) timeout: u8,
+    pub(crate) retries: u8,
 }
 
 /// What the other end needs to connect to a queue pair.
@@ -51,22 +54,21 @@ pub(crate) struct QueuePairInfo {
     pub(crate) mtu: ibv_mtu,
 }
 
-/// A finished transfer, and its immediate value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Completion {
-    /// The other end's device has acknowledged it.
-    Sent(u32),
-    /// Likewise, for a [write](QueuePair::write) that has no immediate value.
-    Written,
-    /// Its bytes are in our memory, and it has used up one receive.
-    Received(u32),
+/// Some bytes of a region, and the place in the other end's memory that they go to or come from.
+/// With no place, they go to its next receive.
+pub(crate) struct Transfer<'a> {
+    pub(crate) region: &'a MemoryRegion,
+    pub(crate) range: Range<usize>,
+    pub(crate) remote: Option<Remote>,
 }
 
 pub(crate) struct QueuePair {
     device: Arc<Device>,
+    queues: Arc<CompletionQueues>,
+    claim: Claim,
     path: Path,
     mtu: ibv_mtu,
-    completions: *mut ibv_cq,
+    needs_global_header: bool,
     pair: *mut ibv_qp,
     inline_bytes: u32,
 }
@@ -75,24 +77,23 @@ pub(crate) struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// Makes a pair that holds `depth` unpolled sends and as many receives.
-    pub(crate) fn new(device: &Arc<Device>, path: Path, depth: u32) -> Result<Self> {
-        // SAFETY: the context is open. The exported `ibv_query_port` fills the oldest form of the
-        // struct, which is a prefix of ours, and all zeros is a valid value of that.
-        let mtu = unsafe {
-            let mut port: ibv_port_attr = mem::zeroed();
-            let answer = (&raw mut port).cast();
-            status(
-                "ibv_query_port",
-                device.library.ibv_query_port(device.context, path.port, answer),
-            )?;
-            port.active_mtu
-        };
+    /// Makes a pair that holds `depth` unpolled transfers and as many receives. Its completions are
+    /// listed under `tag`.
+    pub(crate) fn new(
+        queues: &Arc<CompletionQueues>,
+        path: Path,
+        depth: u32,
+        tag: u32,
+    ) -> Result<Self> {
+        let device = &queues.device;
+        let port = device.port(path.port)?;
         let mut this = Self {
             device: Arc::clone(device),
+            queues: Arc::clone(queues),
+            claim: queues.claim(2 * depth, tag)?,
             path,
-            mtu,
-            completions: ptr::null_mut(),
+            mtu: port.active_mtu,
+            needs_global_header: port.flags & IBV_QPF_GRH_REQUIRED != 0,
             pair: ptr::null_mut(),
             inline_bytes: 0,
         };
@@ -100,24 +101,19 @@ impl QueuePair {
         let mut attributes = attributes(IBV_QPS_INIT);
         attributes.port_num = path.port;
         attributes.pkey_index = path.partition_index;
-        attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+        attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
         this.modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)?;
         Ok(this)
     }
 
     fn create(&mut self, depth: u32) -> Result<()> {
-        let Device { library: verbs, context, channel, domain, .. } = &*self.device;
-        // SAFETY: each call gets the live objects made before it, and zeros are valid attributes.
-        unsafe {
-            let entries = 2 * depth as i32;
-            let queue = verbs.ibv_create_cq(*context, entries, ptr::null_mut(), *channel, 0);
-            self.completions = created("ibv_create_cq", queue)?;
-
-            // No query tells how much a device can inline: one asks, and is refused.
-            for max_inline_data in [INLINE_BYTES, 48, 0] {
+        // No query tells how much a device can inline: one asks, and is refused.
+        for max_inline_data in [INLINE_BYTES, 48, 0] {
+            // SAFETY: the domain and the queue are live, and zeros are valid attributes.
+            self.pair = unsafe {
                 let mut wanted = ibv_qp_init_attr {
-                    send_cq: queue,
-                    recv_cq: queue,
+                    send_cq: self.claim.queue,
+                    recv_cq: self.claim.queue,
                     cap: ibv_qp_cap {
                         max_send_wr: depth,
                         max_recv_wr: depth,
@@ -126,14 +122,13 @@ impl QueuePair {
                         max_inline_data,
                     },
                     qp_type: IBV_QPT_RC,
-                    sq_sig_all: 1,
                     ..mem::zeroed()
                 };
-                self.pair = verbs.ibv_create_qp(*domain, &mut wanted);
-                if !self.pair.is_null() {
-                    self.inline_bytes = max_inline_data;
-                    return Ok(());
-                }
+                self.device.library.ibv_create_qp(self.device.domain, &mut wanted)
+            };
+            if !self.pair.is_null() {
+                self.inline_bytes = max_inline_data;
+                return Ok(());
             }
         }
         Err(Error::last("ibv_create_qp"))
@@ -157,8 +152,11 @@ impl QueuePair {
         header.port_num = path.port;
         header.dlid = peer.address.lid;
         header.sl = path.service_level;
-        // Ethernet always needs the global header; InfiniBand only between subnets.
-        if path.address.lid == 0 || path.address.gid[..8] != peer.address.gid[..8] {
+        // Ethernet always needs the global header; InfiniBand mostly only between subnets.
+        if self.needs_global_header
+            || path.address.lid == 0
+            || path.address.gid[..8] != peer.address.gid[..8]
+        {
             header.is_global = 1;
             header.grh.dgid.raw = mem::ManuallyDrop::new(peer.address.gid);
             header.grh.sgid_index = path.gid_index;
@@ -170,12 +168,18 @@ impl QueuePair {
         self.modify(receiving, path_fields | own_fields)?;
 
         let mut sending = attributes(IBV_QPS_RTS);
-        sending.timeout = ACK_TIMEOUT;
-        sending.retry_cnt = RETRIES;
+        sending.timeout = path.timeout;
+        sending.retry_cnt = path.retries;
         sending.rnr_retry = NOT_READY_RETRIES;
         sending.max_rd_atomic = 1;
         let retry_fields = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         self.modify(sending, retry_fields | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
+    }
+
+    /// Stops it for good. Nothing more is written through it, at either end.
+    pub(crate) fn stop(&mut self) {
+        // This fails only if the device has.
+        let _ = self.modify(attributes(IBV_QPS_ERR), 0);
     }
 
     fn modify(&mut self, mut attributes: ibv_qp_attr, fields: ibv_qp_attr_mask) -> Result<()> {
@@ -189,7 +193,7 @@ impl QueuePair {
     pub(crate) fn expect(&mut self, region: &MemoryRegion, range: Range<usize>) -> Result<()> {
         let mut element = region.element(range);
         let mut request = ibv_recv_wr {
-            wr_id: RECEIVE,
+            wr_id: work_id(self.claim.id, true),
             next: ptr::null_mut(),
             sg_list: &mut element,
             num_sge: 1,
@@ -199,102 +203,79 @@ impl QueuePair {
         status("ibv_post_recv", unsafe { post(self.pair, &mut request, &mut ptr::null_mut()) })
     }
 
-    /// Writes `range` of `region` to `target`, or with no target sends it to the next receive.
+    /// Makes a `transfer` that completes at both ends. A write may go `first`, whose bytes are in
+    /// place before that, and which has no completion of its own.
     pub(crate) fn post(
         &mut self,
-        (region, range): (&MemoryRegion, Range<usize>),
-        target: Option<Remote>,
+        first: Option<Transfer>,
+        transfer: Transfer,
         immediate: u32,
     ) -> Result<()> {
-        self.submit(region.element(range), target, Some(immediate))
+        let opcode = if transfer.remote.is_some() {
+            IBV_WR_RDMA_WRITE_WITH_IMM
+        } else {
+            IBV_WR_SEND_WITH_IMM
+        };
+        let mut element = transfer.region.element(transfer.range);
+        let is_inline = element.length != 0 && element.length <= self.inline_bytes;
+        let mut request = self.request(opcode, &mut element, transfer.remote);
+        request.__bindgen_anon_1.imm_data = mem::ManuallyDrop::new(immediate.to_be());
+        request.send_flags |= if is_inline { IBV_SEND_INLINE } else { 0 };
+        let Some(first) = first else { return self.submit(&mut request) };
+        let mut element = first.region.element(first.range);
+        let write = self.request(IBV_WR_RDMA_WRITE, &mut element, first.remote);
+        self.submit(&mut ibv_send_wr { next: &mut request, send_flags: 0, ..write })
     }
 
-    /// Writes `range` of `region` to `target`, unnoticed by the other end. The bytes are in place
-    /// before any later transfer completes there.
-    pub(crate) fn write(
-        &mut self,
-        (region, range): (&MemoryRegion, Range<usize>),
-        target: Remote,
-    ) -> Result<()> {
-        self.submit(region.element(range), Some(target), None)
+    /// Makes a write, or a read, that the other end does not notice.
+    pub(crate) fn access(&mut self, transfer: Transfer, reads: bool) -> Result<()> {
+        let mut element = transfer.region.element(transfer.range);
+        let opcode = if reads { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
+        self.submit(&mut self.request(opcode, &mut element, transfer.remote))
     }
 
-    fn submit(
-        &mut self,
-        mut element: ibv_sge,
-        target: Option<Remote>,
-        immediate: Option<u32>,
-    ) -> Result<()> {
+    fn request(
+        &self,
+        opcode: ibv_wr_opcode,
+        element: &mut ibv_sge,
+        remote: Option<Remote>,
+    ) -> ibv_send_wr {
         // SAFETY: all zeros is a valid request.
         let mut request: ibv_send_wr = unsafe { mem::zeroed() };
         // To some devices an element of length 0 means 2 GiB.
         request.num_sge = (element.length != 0).into();
-        (request.wr_id, request.opcode) = (WRITE, IBV_WR_RDMA_WRITE);
-        if let Some(immediate) = immediate {
-            request.wr_id = immediate.into();
-            request.opcode =
-                if target.is_some() { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_SEND_WITH_IMM };
-            request.__bindgen_anon_1.imm_data = mem::ManuallyDrop::new(immediate.to_be());
-            if element.length != 0 && element.length <= self.inline_bytes {
-                request.send_flags = IBV_SEND_INLINE;
-            }
+        (request.wr_id, request.opcode) = (work_id(self.claim.id, false), opcode);
+        (request.sg_list, request.send_flags) = (element, IBV_SEND_SIGNALED);
+        if let Some(Remote { address, key }) = remote {
+            let place = ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: address, rkey: key };
+            request.wr.rdma = mem::ManuallyDrop::new(place);
         }
-        request.sg_list = &mut element;
-        if let Some(Remote { address, key }) = target {
-            let target =
-                ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: address, rkey: key };
-            request.wr.rdma = mem::ManuallyDrop::new(target);
-        }
+        request
+    }
+
+    fn submit(&mut self, request: &mut ibv_send_wr) -> Result<()> {
         let post = provided(self.device.operations().post_send);
-        // SAFETY: the request is copied by the call, and the device checks the key when it reads.
-        status("ibv_post_send", unsafe { post(self.pair, &mut request, &mut ptr::null_mut()) })
+        // SAFETY: the requests are copied by the call, and the device checks the keys.
+        status("ibv_post_send", unsafe { post(self.pair, request, &mut ptr::null_mut()) })
     }
 
     /// The next completion. After an error the connection is unusable.
     pub(crate) fn poll(&mut self) -> Result<Option<Completion>> {
-        let poll = provided(self.device.operations().poll_cq);
-        // SAFETY: all zeros is a valid completion, and the call fills in at most that one. Either
-        // member of its union is a plain integer, and status texts are static.
-        unsafe {
-            let mut done: ibv_wc = mem::zeroed();
-            match poll(self.completions, 1, &mut done) {
-                0 => return Ok(None),
-                1 => {}
-                code => status("ibv_poll_cq", code)?,
-            }
-            if done.status != IBV_WC_SUCCESS {
-                let text = CStr::from_ptr(self.device.library.ibv_wc_status_str(done.status));
-                let (text, code) = (text.to_string_lossy(), done.vendor_err);
-                return Err(Error::Transfer(format!("{text} (vendor code {code:#x})")));
-            }
-            Ok(Some(match done.wr_id {
-                RECEIVE => Completion::Received(u32::from_be(*done.__bindgen_anon_1.imm_data)),
-                WRITE => Completion::Written,
-                immediate => Completion::Sent(immediate as u32),
-            }))
-        }
-    }
-
-    /// Makes the device's descriptor readable at the next completion. One that is already queued
-    /// does not count, so poll after this and before sleeping.
-    pub(crate) fn arm(&mut self) -> Result<()> {
-        let notify = provided(self.device.operations().req_notify_cq);
-        // SAFETY: the queue is live.
-        status("ibv_req_notify_cq", unsafe { notify(self.completions, 0) })
+        self.queues.next(&self.claim)
     }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // SAFETY: each is ours, and is destroyed before what it was made from.
-        self.device.tear_down(|verbs| unsafe {
+        self.device.tear_down(|verbs| {
             if !self.pair.is_null() {
-                verbs.ibv_destroy_qp(self.pair);
-            }
-            if !self.completions.is_null() {
-                verbs.ibv_destroy_cq(self.completions);
+                // SAFETY: the pair is ours, and goes before what it was made from.
+                unsafe { verbs.ibv_destroy_qp(self.pair) };
             }
         });
+        if self.device.is_ours() {
+            self.queues.release(&self.claim);
+        }
     }
 }
 
@@ -303,6 +284,6 @@ fn attributes(qp_state: ibv_qp_state) -> ibv_qp_attr {
     ibv_qp_attr { qp_state, ..unsafe { mem::zeroed() } }
 }
 
-fn provided<F>(operation: Option<F>) -> F {
+pub(super) fn provided<F>(operation: Option<F>) -> F {
     operation.expect("libibverbs fills its table of operations")
 }

@@ -25,7 +25,7 @@ fn a_cell_of_junk_never_points_outside_shared_memory() {
     connected(2, |[mut sender, mut receiver], _, _| {
         let (imports, allocation) = (Imports::default(), SharedMemory::new(1 << 16).unwrap());
         let (mut regions, region) = (Regions::default(), Arc::new(SharedMemory::new(999).unwrap()));
-        regions.push(&region);
+        regions.push(&crate::region::Memory::Host(Arc::clone(&region)));
         let ranges = [&receiver.segment, &allocation, &region]
             .map(|memory| (memory.as_ptr().addr(), memory.len()));
         imports.insert(0, Key::Allocation(1), allocation);

@@ -58,7 +58,7 @@ fn sample(random: &mut Seeded) -> (Messages, Vec<u8>) {
 fn decode_all(wire: &[u8], seed: u64) -> (Messages, io::ErrorKind) {
     let (mut decoder, mut stream) = (Decoder::default(), Ragged(wire, Seeded::new(seed)));
     let mut regions = Regions::default();
-    regions.push(&Arc::new(SharedMemory::new(REGION_BYTES).unwrap()));
+    regions.push(&crate::region::Memory::Host(Arc::new(SharedMemory::new(REGION_BYTES).unwrap())));
     let mut next = || -> io::Result<_> {
         while decoder.envelope(&mut stream)?.is_none() {}
         let layout = decoder.current.unwrap();

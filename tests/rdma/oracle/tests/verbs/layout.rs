@@ -58,6 +58,7 @@ fn structs_agree_field_by_field() {
         ibv_recv_wr: wr_id next sg_list num_sge;
         ibv_qp: context qp_context pd send_cq recv_cq srq handle qp_num state qp_type mutex cond
             events_completed;
+        ibv_async_event: element event_type;
         ibv_comp_channel: context fd refcnt;
         ibv_cq: context channel cq_context handle cqe mutex cond comp_events_completed
             async_events_completed;
@@ -119,11 +120,14 @@ fn constants_agree() {
     same_values! { std::convert::identity,
         ibv_wc_status: IBV_WC_SUCCESS;
         ibv_qp_type: IBV_QPT_RC;
-        ibv_qp_state: IBV_QPS_INIT IBV_QPS_RTR IBV_QPS_RTS;
-        ibv_wr_opcode: IBV_WR_RDMA_WRITE IBV_WR_RDMA_WRITE_WITH_IMM IBV_WR_SEND_WITH_IMM;
+        ibv_port_state: IBV_PORT_ACTIVE;
+        ibv_qp_state: IBV_QPS_INIT IBV_QPS_RTR IBV_QPS_RTS IBV_QPS_ERR;
+        ibv_event_type: IBV_EVENT_PORT_ERR IBV_EVENT_DEVICE_FATAL IBV_EVENT_GID_CHANGE;
+        ibv_wr_opcode: IBV_WR_RDMA_WRITE IBV_WR_RDMA_WRITE_WITH_IMM IBV_WR_SEND_WITH_IMM IBV_WR_RDMA_READ;
     }
     same_values! { |flag: theirs::ibv_access_flags| flag.0,
-        ibv_access_flags: IBV_ACCESS_LOCAL_WRITE IBV_ACCESS_REMOTE_WRITE;
+        ibv_access_flags: IBV_ACCESS_LOCAL_WRITE IBV_ACCESS_REMOTE_WRITE IBV_ACCESS_REMOTE_READ
+            IBV_ACCESS_RELAXED_ORDERING;
     }
     same_values! { |flag: theirs::ibv_qp_attr_mask| flag.0,
         ibv_qp_attr_mask: IBV_QP_STATE IBV_QP_ACCESS_FLAGS IBV_QP_PKEY_INDEX IBV_QP_PORT IBV_QP_AV
@@ -132,6 +136,6 @@ fn constants_agree() {
             IBV_QP_DEST_QPN;
     }
     same_values! { |flag: theirs::ibv_send_flags| flag.0,
-        ibv_send_flags: IBV_SEND_INLINE;
+        ibv_send_flags: IBV_SEND_INLINE IBV_SEND_SIGNALED;
     }
 }

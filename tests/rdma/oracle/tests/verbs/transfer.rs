@@ -1,11 +1,13 @@
 //! Transfers between a queue pair of ours and one that the `ibverbs` crate made.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ibverbs::{CompletionQueue, ibv_qp_type, ibv_wc, ibv_wc_opcode};
 
 use crate::verbs::{
-    Address, Completion, Device, MemoryRegion, Path, QueuePair, QueuePairInfo, Remote,
+    Access, Address, Completion, CompletionQueues, Device, Memory, MemoryRegion, Path, QueuePair,
+    QueuePairInfo, Remote, Transfer,
 };
 
 const BYTES: usize = 1 << 17;
@@ -14,7 +16,7 @@ const BYTES: usize = 1 << 17;
 const LENGTHS: [usize; 7] = [0, 1, 188, 189, 4096, 4097, BYTES - 3];
 
 struct Ends<'a> {
-    device: &'a Device,
+    queues: Arc<CompletionQueues>,
     ours: QueuePair,
     our_memory: MemoryRegion,
     theirs: ibverbs::QueuePair<'a>,
@@ -42,16 +44,20 @@ fn connected(test: impl FnOnce(Ends<'_>)) {
         partition_index: 0,
         service_level: 0,
         traffic_class: 0,
+        timeout: 20,
+        retries: 6,
     };
     let device = Device::open(listed.name().unwrap().to_str().unwrap()).unwrap();
-    let mut ours = QueuePair::new(&device, path, 4).unwrap();
+    let queues = CompletionQueues::new(&device).unwrap();
+    let mut ours = QueuePair::new(&queues, path, 4, 0).unwrap();
+    let access = Access { is_exposed: true, is_relaxed: true };
     let endpoint = prepared.endpoint();
     ours.connect(&QueuePairInfo { number: endpoint.num, ..ours.info() }).unwrap();
     let num = ours.info().number;
     test(Ends {
-        device: &device,
+        queues,
         ours,
-        our_memory: MemoryRegion::exposed(&device, BYTES).unwrap(),
+        our_memory: MemoryRegion::new(&device, &Memory::new(BYTES).unwrap(), access).unwrap(),
         theirs: prepared.handshake(ibverbs::QueuePairEndpoint { num, ..endpoint }).unwrap(),
         their_memory: domain.allocate(BYTES).unwrap(),
         their_queue: &queue,
@@ -84,7 +90,7 @@ impl Ends<'_> {
 
     fn is_readable(&self, milliseconds: i32) -> bool {
         let mut entry =
-            libc::pollfd { fd: self.device.descriptor(), events: libc::POLLIN, revents: 0 };
+            libc::pollfd { fd: self.queues.descriptor(), events: libc::POLLIN, revents: 0 };
         // SAFETY: one valid entry.
         unsafe { libc::poll(&mut entry, 1, milliseconds) == 1 }
     }
@@ -103,8 +109,14 @@ fn our_writes_land_in_their_memory_with_their_immediates() {
             // SAFETY: the memory is left alone until the completion.
             unsafe { ends.theirs.post_receive(&mut ends.their_memory, 0..1, 0) }.unwrap();
             ends.our_memory.get_mut(1..1 + length).copy_from_slice(&pattern(length));
-            let target = Some(ends.their_remote().at(2));
-            ends.ours.post((&ends.our_memory, 1..1 + length), target, immediate).unwrap();
+            let remote = Some(ends.their_remote().at(2));
+            ends.ours
+                .post(
+                    None,
+                    Transfer { region: &ends.our_memory, range: 1..1 + length, remote },
+                    immediate,
+                )
+                .unwrap();
 
             let done = ends.their_completion();
             assert_eq!(done.opcode(), ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM);
@@ -113,7 +125,7 @@ fn our_writes_land_in_their_memory_with_their_immediates() {
                 ends.their_memory[..length + 3],
                 [&[0, 0], &pattern(length)[..], &[0]].concat()
             );
-            assert_eq!(eventually(|| ends.ours.poll().unwrap()), Completion::Sent(immediate));
+            assert_eq!(eventually(|| ends.ours.poll().unwrap()), Completion::Sent);
         }
     });
 }
@@ -123,8 +135,7 @@ fn their_sends_land_in_our_memory_and_wake_us() {
     connected(|mut ends| {
         for length in LENGTHS {
             ends.ours.expect(&ends.our_memory, 3..BYTES).unwrap();
-            ends.device.clear_events();
-            ends.ours.arm().unwrap();
+            ends.queues.arm().unwrap();
             assert!(!ends.is_readable(0));
 
             ends.their_memory[..length].copy_from_slice(&pattern(length));
@@ -139,12 +150,27 @@ fn their_sends_land_in_our_memory_and_wake_us() {
 }
 
 #[test]
+fn our_reads_fetch_their_memory() {
+    connected(|mut ends| {
+        ends.their_memory[..5000].copy_from_slice(&pattern(5000));
+        let remote = Some(ends.their_remote());
+        ends.ours
+            .access(Transfer { region: &ends.our_memory, range: 7..5007, remote }, true)
+            .unwrap();
+        assert_eq!(eventually(|| ends.ours.poll().unwrap()), Completion::Sent);
+        assert_eq!(ends.our_memory.get(7..5007), pattern(5000));
+    });
+}
+
+#[test]
 fn a_write_past_their_memory_is_an_error() {
     connected(|mut ends| {
         // SAFETY: the memory is not touched again.
         unsafe { ends.theirs.post_receive(&mut ends.their_memory, 0..1, 0) }.unwrap();
-        let target = Some(ends.their_remote().at(BYTES - 1));
-        ends.ours.post((&ends.our_memory, 0..1000), target, 0).unwrap();
+        let remote = Some(ends.their_remote().at(BYTES - 1));
+        ends.ours
+            .post(None, Transfer { region: &ends.our_memory, range: 0..1000, remote }, 0)
+            .unwrap();
         let error = eventually(|| ends.ours.poll().transpose()).unwrap_err();
         assert!(error.to_string().contains("remote access error"), "{error}");
     });

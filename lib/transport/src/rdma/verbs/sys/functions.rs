@@ -11,6 +11,9 @@ pub struct Library {
     pub ibv_get_device_name: unsafe extern "C" fn(device: *mut ibv_device) -> *const ffi::c_char,
     pub ibv_open_device: unsafe extern "C" fn(device: *mut ibv_device) -> *mut ibv_context,
     pub ibv_close_device: unsafe extern "C" fn(context: *mut ibv_context) -> ffi::c_int,
+    pub ibv_get_async_event:
+        unsafe extern "C" fn(context: *mut ibv_context, event: *mut ibv_async_event) -> ffi::c_int,
+    pub ibv_ack_async_event: unsafe extern "C" fn(event: *mut ibv_async_event),
     pub ibv_query_port: unsafe extern "C" fn(
         context: *mut ibv_context,
         port_num: u8,
@@ -51,6 +54,7 @@ pub struct Library {
         attr_mask: ffi::c_int,
     ) -> ffi::c_int,
     pub ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> ffi::c_int,
+    pub ibv_event_type_str: unsafe extern "C" fn(event: ibv_event_type) -> *const ffi::c_char,
 }
 impl Library {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -74,6 +78,10 @@ impl Library {
             unsafe { __library.get(b"ibv_get_device_name\0") }.map(|sym| *sym)?;
         let ibv_open_device = unsafe { __library.get(b"ibv_open_device\0") }.map(|sym| *sym)?;
         let ibv_close_device = unsafe { __library.get(b"ibv_close_device\0") }.map(|sym| *sym)?;
+        let ibv_get_async_event =
+            unsafe { __library.get(b"ibv_get_async_event\0") }.map(|sym| *sym)?;
+        let ibv_ack_async_event =
+            unsafe { __library.get(b"ibv_ack_async_event\0") }.map(|sym| *sym)?;
         let ibv_query_port = unsafe { __library.get(b"ibv_query_port\0") }.map(|sym| *sym)?;
         let ibv_alloc_pd = unsafe { __library.get(b"ibv_alloc_pd\0") }.map(|sym| *sym)?;
         let ibv_dealloc_pd = unsafe { __library.get(b"ibv_dealloc_pd\0") }.map(|sym| *sym)?;
@@ -90,6 +98,8 @@ impl Library {
         let ibv_create_qp = unsafe { __library.get(b"ibv_create_qp\0") }.map(|sym| *sym)?;
         let ibv_modify_qp = unsafe { __library.get(b"ibv_modify_qp\0") }.map(|sym| *sym)?;
         let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }.map(|sym| *sym)?;
+        let ibv_event_type_str =
+            unsafe { __library.get(b"ibv_event_type_str\0") }.map(|sym| *sym)?;
         Ok(Library {
             __library,
             ibv_wc_status_str,
@@ -98,6 +108,8 @@ impl Library {
             ibv_get_device_name,
             ibv_open_device,
             ibv_close_device,
+            ibv_get_async_event,
+            ibv_ack_async_event,
             ibv_query_port,
             ibv_alloc_pd,
             ibv_dealloc_pd,
@@ -112,6 +124,7 @@ impl Library {
             ibv_create_qp,
             ibv_modify_qp,
             ibv_destroy_qp,
+            ibv_event_type_str,
         })
     }
     pub unsafe fn ibv_wc_status_str(&self, status: ibv_wc_status) -> *const ffi::c_char {
@@ -131,6 +144,16 @@ impl Library {
     }
     pub unsafe fn ibv_close_device(&self, context: *mut ibv_context) -> ffi::c_int {
         unsafe { (self.ibv_close_device)(context) }
+    }
+    pub unsafe fn ibv_get_async_event(
+        &self,
+        context: *mut ibv_context,
+        event: *mut ibv_async_event,
+    ) -> ffi::c_int {
+        unsafe { (self.ibv_get_async_event)(context, event) }
+    }
+    pub unsafe fn ibv_ack_async_event(&self, event: *mut ibv_async_event) {
+        unsafe { (self.ibv_ack_async_event)(event) }
     }
     pub unsafe fn ibv_query_port(
         &self,
@@ -208,5 +231,8 @@ impl Library {
     }
     pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> ffi::c_int {
         unsafe { (self.ibv_destroy_qp)(qp) }
+    }
+    pub unsafe fn ibv_event_type_str(&self, event: ibv_event_type) -> *const ffi::c_char {
+        unsafe { (self.ibv_event_type_str)(event) }
     }
 }

@@ -8,10 +8,10 @@ pub type ibv_mw = ffi::c_void;
 pub type ibv_mw_bind = ffi::c_void;
 pub type ibv_srq = ffi::c_void;
 pub type ibv_srq_attr = ffi::c_void;
+pub type ibv_wq = ffi::c_void;
 pub type _compat_ibv_port_attr = ffi::c_void;
 pub type ibv_mig_state = ffi::c_uint;
 pub type ibv_mw_type = ffi::c_uint;
-pub type ibv_port_state = ffi::c_uint;
 pub type ibv_wc_opcode = ffi::c_uint;
 
 #[repr(C)]
@@ -30,6 +30,13 @@ pub const IBV_MTU_1024: ibv_mtu = 3;
 pub const IBV_MTU_2048: ibv_mtu = 4;
 pub const IBV_MTU_4096: ibv_mtu = 5;
 pub type ibv_mtu = ffi::c_uint;
+pub const IBV_PORT_NOP: ibv_port_state = 0;
+pub const IBV_PORT_DOWN: ibv_port_state = 1;
+pub const IBV_PORT_INIT: ibv_port_state = 2;
+pub const IBV_PORT_ARMED: ibv_port_state = 3;
+pub const IBV_PORT_ACTIVE: ibv_port_state = 4;
+pub const IBV_PORT_ACTIVE_DEFER: ibv_port_state = 5;
+pub type ibv_port_state = ffi::c_uint;
 #[repr(C)]
 pub struct ibv_port_attr {
     pub state: ibv_port_state,
@@ -54,6 +61,40 @@ pub struct ibv_port_attr {
     pub link_layer: u8,
     pub flags: u8,
     pub port_cap_flags2: u16,
+}
+pub const IBV_EVENT_CQ_ERR: ibv_event_type = 0;
+pub const IBV_EVENT_QP_FATAL: ibv_event_type = 1;
+pub const IBV_EVENT_QP_REQ_ERR: ibv_event_type = 2;
+pub const IBV_EVENT_QP_ACCESS_ERR: ibv_event_type = 3;
+pub const IBV_EVENT_COMM_EST: ibv_event_type = 4;
+pub const IBV_EVENT_SQ_DRAINED: ibv_event_type = 5;
+pub const IBV_EVENT_PATH_MIG: ibv_event_type = 6;
+pub const IBV_EVENT_PATH_MIG_ERR: ibv_event_type = 7;
+pub const IBV_EVENT_DEVICE_FATAL: ibv_event_type = 8;
+pub const IBV_EVENT_PORT_ACTIVE: ibv_event_type = 9;
+pub const IBV_EVENT_PORT_ERR: ibv_event_type = 10;
+pub const IBV_EVENT_LID_CHANGE: ibv_event_type = 11;
+pub const IBV_EVENT_PKEY_CHANGE: ibv_event_type = 12;
+pub const IBV_EVENT_SM_CHANGE: ibv_event_type = 13;
+pub const IBV_EVENT_SRQ_ERR: ibv_event_type = 14;
+pub const IBV_EVENT_SRQ_LIMIT_REACHED: ibv_event_type = 15;
+pub const IBV_EVENT_QP_LAST_WQE_REACHED: ibv_event_type = 16;
+pub const IBV_EVENT_CLIENT_REREGISTER: ibv_event_type = 17;
+pub const IBV_EVENT_GID_CHANGE: ibv_event_type = 18;
+pub const IBV_EVENT_WQ_FATAL: ibv_event_type = 19;
+pub type ibv_event_type = ffi::c_uint;
+#[repr(C)]
+pub struct ibv_async_event {
+    pub element: ibv_async_event__bindgen_ty_1,
+    pub event_type: ibv_event_type,
+}
+#[repr(C)]
+pub union ibv_async_event__bindgen_ty_1 {
+    pub cq: ::std::mem::ManuallyDrop<*mut ibv_cq>,
+    pub qp: ::std::mem::ManuallyDrop<*mut ibv_qp>,
+    pub srq: ::std::mem::ManuallyDrop<*mut ibv_srq>,
+    pub wq: ::std::mem::ManuallyDrop<*mut ibv_wq>,
+    pub port_num: ::std::mem::ManuallyDrop<ffi::c_int>,
 }
 pub const IBV_WC_SUCCESS: ibv_wc_status = 0;
 pub const IBV_WC_LOC_LEN_ERR: ibv_wc_status = 1;

@@ -1,22 +1,21 @@
-//! The host's RDMA ports, as the kernel lists them in sysfs.
-//!
-//! This needs no libibverbs, so that "there is a device, but no library" can be said.
+//! The host's RDMA ports.
 
-use std::{
-    fmt, fs,
-    net::Ipv6Addr,
-    path::{Path, PathBuf},
-};
+use std::{fmt, fs, net::Ipv6Addr, path::Path};
 
-pub(super) const SYSFS: &str = "/sys/class/infiniband";
+use crate::{Place, entries, text};
 
 /// How far packets from an address get, best first. Two ends need addresses of one kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Reach {
+pub enum Reach {
+    /// InfiniBand.
     InfiniBand,
+    /// RoCE v2 over IPv4.
     Ipv4,
+    /// RoCE v2 over IPv6.
     Ipv6,
+    /// The same, on one link.
     LinkLocalIpv4,
+    /// Likewise.
     LinkLocalIpv6,
     /// RoCE v1: bare Ethernet frames.
     Ethernet,
@@ -24,32 +23,45 @@ pub(super) enum Reach {
 
 /// An entry of a port's address table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Gid {
-    pub(super) index: u8,
-    pub(super) address: Ipv6Addr,
-    pub(super) reach: Reach,
+pub struct Gid {
+    /// Its place in the table.
+    pub index: u8,
+    /// The address. One of IPv4 is mapped.
+    pub address: Ipv6Addr,
+    /// Its kind.
+    pub reach: Reach,
 }
 
 /// One port of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Adapter {
-    pub(super) device: String,
-    pub(super) port: u8,
-    pub(super) active: bool,
+pub struct Adapter {
+    /// The device's name.
+    pub device: String,
+    /// The port, counted from 1.
+    pub port: u8,
+    /// Whether it can carry packets now.
+    pub active: bool,
     /// InfiniBand or RoCE. iWARP and EFA have no reliable connections of the kind we make.
-    pub(super) supported: bool,
-    pub(super) megabits: u32,
-    pub(super) lid: u16,
-    pub(super) gids: Vec<Gid>,
+    pub supported: bool,
+    /// Its speed.
+    pub megabits: u32,
+    /// InfiniBand's address within a subnet; 0 on Ethernet.
+    pub lid: u16,
+    /// Its addresses.
+    pub gids: Vec<Gid>,
+    /// Where the device is, unless it is virtual.
+    pub place: Option<Place>,
 }
 
-/// Every port under `root`, in order of name. What cannot be read counts as absent.
-pub(super) fn read(root: &Path) -> Vec<Adapter> {
-    let mut adapters: Vec<Adapter> = entries(root)
+/// Every port of the host, in order of name.
+pub fn adapters(root: &Path) -> Vec<Adapter> {
+    let mut adapters: Vec<Adapter> = entries(&root.join("class/infiniband"))
         .flat_map(|(device, folder)| {
             let channel_adapter = text(&folder.join("node_type")).starts_with("1:");
+            let place = Place::of_folder(&folder.join("device"));
             entries(&folder.join("ports")).filter_map(move |(port, folder)| {
-                Some(read_port(&device, port.parse().ok()?, channel_adapter, &folder))
+                let port = read_port(&device, port.parse().ok()?, channel_adapter, &folder);
+                Some(Adapter { place: place.clone(), ..port })
             })
         })
         .collect();
@@ -92,16 +104,8 @@ fn read_port(device: &str, port: u8, channel_adapter: bool, folder: &Path) -> Ad
         megabits: (gigabits.unwrap_or(0.0) * 1000.0) as u32,
         lid: if infiniband { lid } else { 0 },
         gids,
+        place: None,
     }
-}
-
-fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
-    let found = fs::read_dir(folder).into_iter().flatten().flatten();
-    found.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
-}
-
-fn text(file: &Path) -> String {
-    fs::read_to_string(file).unwrap_or_default().trim().to_owned()
 }
 
 impl fmt::Display for Adapter {
@@ -128,11 +132,11 @@ mod tests {
     fn tree(files: &[(&str, &str)]) -> Vec<Adapter> {
         let root = tempfile::tempdir().unwrap();
         for (name, content) in files {
-            let file = root.path().join(name);
+            let file = root.path().join("class/infiniband").join(name);
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, format!("{content}\n")).unwrap();
         }
-        read(root.path())
+        adapters(root.path())
     }
 
     #[test]
@@ -182,6 +186,6 @@ mod tests {
         assert_eq!((iwarp.to_string().as_str(), iwarp.supported), ("mlx5_9:1", false));
         assert_eq!((down.port, down.lid, down.active, down.supported), (2, 31, false, true));
         assert_eq!(down.gids[0].reach, Reach::InfiniBand);
-        assert_eq!(read(Path::new("/nonexistent")), []);
+        assert_eq!(adapters(Path::new("/nonexistent")), []);
     }
 }

@@ -1,59 +1,42 @@
 //! The thread that makes a worker's connections, so that no send waits for its receiver to call.
 //!
-//! It takes each new socket from the bootstrap, runs the [handshake](super::handshake) on it, and
+//! It takes each new socket from the bootstrap, runs the [handshake](super) on it, and
 //! leaves the outcome for the router. It also spares the worker the calls that block, such as
 //! resolving a peer's Ethernet address. With no handshake under way it sleeps.
 
 use std::{
-    io,
-    os::fd::{AsFd, AsRawFd, RawFd},
+    io::{self, Read, Write},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
     },
     thread::JoinHandle,
 };
 
-use allfold_bootstrap::{Bootstrap, Error, Result, TrafficClass};
+use allfold_bootstrap::{Bootstrap, Result, TrafficClass};
 use allfold_os::{Descriptor, Process, lock, spawn_background};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-
-use super::{
-    connection::RdmaConnection,
-    handshake::{Handshake, Refusal},
-    pool::Pool,
-    setup::{Setup, Socket},
-    verbs::Path,
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    net::{RecvFlags, SendFlags, recv, send},
 };
+
+use super::{Attempt, Connection, Handshake, Refusal};
+use crate::{event::Event, transport::Interest};
+
+/// Starts the work for one peer.
+pub(crate) type NewAttempt = Box<dyn Fn(u32) -> Box<dyn Attempt> + Send>;
 
 /// How often to look for a probe's completion. The device's descriptor is the worker's to drain.
 const PROBE_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 /// How a handshake ended.
 pub(crate) enum Handshaken {
-    /// The control plane tells of a death, so an RDMA connection does without its socket.
-    Agreed(Box<RdmaConnection>),
+    /// The control plane tells of a death, so the connection does without its socket.
+    Agreed(Connection),
     /// The reason, and the socket, on which nothing more of the handshake is to come.
     Refused(String, Descriptor),
     Lost(io::Error),
-}
-
-/// An eventfd. Ringing fails only if it is rung already, and clearing only if it is clear.
-struct Event(Descriptor);
-
-impl Event {
-    fn new() -> Result<Self> {
-        let event = Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
-        event.map(Self).map_err(|error| Error::system("make an event descriptor", error))
-    }
-
-    fn ring(&self) {
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-
-    fn clear(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
 }
 
 /// The flags are hints: the mutex and the events order everything else.
@@ -74,12 +57,16 @@ pub(crate) struct ConnectionManager {
 }
 
 impl ConnectionManager {
-    /// `on_refusal` is told each peer whose handshake ends without RDMA, and why.
-    pub(super) fn start(
+    /// `on_refusal` is told each peer whose handshake ends in a refusal, and why.
+    ///
+    /// With `rehearses`, this waits until the thread has prepared one connection, which is kept. A
+    /// plug-in may call CUDA for a thread's first, and that could wait for a kernel that needs it.
+    pub(crate) fn start(
         bootstrap: &Bootstrap,
         class: TrafficClass,
-        pool: Arc<Pool>,
-        peers: Vec<(u32, Path)>,
+        peers: Vec<u32>,
+        attempt: NewAttempt,
+        rehearses: bool,
         on_refusal: impl FnMut(u32, &str) + Send + 'static,
     ) -> Result<Self> {
         let shared = Arc::new(Shared {
@@ -94,8 +81,16 @@ impl ConnectionManager {
         bootstrap
             .on_event(Box::new(move || weak.upgrade().iter().for_each(|it| it.for_thread.ring())));
         let (bootstrap, theirs) = (bootstrap.clone(), Arc::clone(&shared));
-        let work = move || connect(&bootstrap, class, &pool, &peers, &theirs, on_refusal);
-        let thread = Some(spawn_background("allfold-rdma", work)?);
+        let (ready, rehearsed) = mpsc::channel::<()>();
+        let work = move || {
+            let mut rehearsal = rehearses.then(|| attempt(bootstrap.rank()));
+            // A failure shows again in the first handshake.
+            rehearsal.iter_mut().for_each(|it| drop(it.prepare()));
+            drop(ready);
+            connect(&bootstrap, class, &peers, &attempt, &theirs, on_refusal);
+        };
+        let thread = Some(spawn_background("allfold-connect", work)?);
+        let _ = rehearsed.recv();
         Ok(Self { shared, thread, owner: Process::current() })
     }
 
@@ -117,8 +112,8 @@ impl ConnectionManager {
     }
 
     /// Readable once an outcome has come since [`Self::clear_events`].
-    pub(crate) fn descriptor(&self) -> RawFd {
-        self.shared.for_worker.0.as_fd().as_raw_fd()
+    pub(crate) fn interest(&self) -> Interest {
+        self.shared.for_worker.interest()
     }
 
     pub(crate) fn clear_events(&self) {
@@ -145,28 +140,28 @@ struct Candidate {
     peer: u32,
     socket: Socket,
     handshake: Handshake,
-    setup: Setup,
+    setup: Box<dyn Attempt>,
 }
 
 fn connect(
     bootstrap: &Bootstrap,
     class: TrafficClass,
-    pool: &Arc<Pool>,
-    peers: &[(u32, Path)],
+    peers: &[u32],
+    attempt: &NewAttempt,
     shared: &Shared,
     mut on_refusal: impl FnMut(u32, &str),
 ) {
     let mut candidates = Vec::new();
     loop {
         shared.for_thread.clear();
-        for &(peer, path) in peers {
+        for &peer in peers {
             let Some(socket) =
                 bootstrap.take_connection(peer, class as u8).map(|(it, _)| Socket(it))
             else {
                 continue;
             };
             shared.met[peer as usize].store(true, Relaxed);
-            let (handshake, setup) = (Handshake::default(), Setup::new(pool, path));
+            let (handshake, setup) = (Handshake::default(), attempt(peer));
             candidates.push(Candidate { peer, socket, handshake, setup });
         }
         for index in (0..candidates.len()).rev() {
@@ -174,14 +169,21 @@ fn connect(
                 return;
             }
             let Candidate { socket, handshake, setup, .. } = &mut candidates[index];
-            let Some(verdict) = handshake.advance(socket, setup).transpose() else { continue };
+            let Some(verdict) = handshake.advance(socket, &mut **setup).transpose() else {
+                continue;
+            };
             // An unwanted connection is dropped first, so that its memory is free for others.
             let Candidate { peer, socket, setup, .. } = candidates.swap_remove(index);
-            let connection = setup.into_connection().filter(|_| matches!(verdict, Ok(Ok(()))));
+            let setup = Some(setup).filter(|_| matches!(verdict, Ok(Ok(()))));
             let outcome = match verdict {
                 Ok(Ok(())) => {
-                    tracing::debug!(rank = bootstrap.rank(), peer, ?class, "connected by RDMA");
-                    Handshaken::Agreed(connection.expect("both ends have probed"))
+                    tracing::debug!(
+                        rank = bootstrap.rank(),
+                        peer,
+                        ?class,
+                        "connected through an adapter"
+                    );
+                    Handshaken::Agreed(setup.expect("it was kept").finish())
                 }
                 Ok(Err(refusal)) => {
                     let reason = match refusal {
@@ -206,7 +208,7 @@ fn connect(
 }
 
 fn sleep(event: &Event, candidates: &[Candidate]) {
-    let mut descriptors = vec![PollFd::new(&event.0, PollFlags::IN)];
+    let mut descriptors = vec![PollFd::new(event, PollFlags::IN)];
     for Candidate { socket, handshake, .. } in candidates {
         let mut flags = PollFlags::empty();
         flags.set(PollFlags::IN, handshake.is_listening());
@@ -217,4 +219,23 @@ fn sleep(event: &Event, candidates: &[Candidate]) {
     let probing = candidates.iter().any(|candidate| candidate.handshake.is_probing());
     // After any error the caller looks again, as it would after an event.
     let _ = poll(&mut descriptors, probing.then_some(&PROBE_INTERVAL));
+}
+
+/// A socket that never blocks and raises no SIGPIPE.
+struct Socket(Descriptor);
+
+impl Read for Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(recv(&self.0, buffer, RecvFlags::DONTWAIT)?.0)
+    }
+}
+
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(send(&self.0, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

@@ -1,21 +1,42 @@
-//! How two ends agree, over their socket, on whether they use RDMA.
+//! How two ends agree, over their socket, on whether they use their adapters: by RDMA, or
+//! through a plug-in.
 //!
 //! Each end sends `Details`, then `Connected` once it has used the other's, then `Proved` once the
 //! other is connected and a probe has got through. An end that fails at any point before that, or
 //! hears that the other has, sends `Refused` instead. So each end's last word is `Proved` or
 //! `Refused`, each reads up to the other's last word and no further, and both come to one verdict:
-//! RDMA if both said `Proved`. Otherwise the socket is clean, and can carry the messages itself.
+//! the adapters if both said `Proved`. Otherwise the socket is clean, and can carry the messages itself.
 
-use std::io::{self, ErrorKind, Read, Write};
+mod manager;
+
+use std::{
+    io::{self, ErrorKind, Read, Write},
+    time::Duration,
+};
 
 use allfold_bootstrap::wire;
 use serde::{Deserialize, Serialize};
 
-use crate::checksum::{self, SEAL_BYTES};
+pub(crate) use self::manager::{ConnectionManager, Handshaken, NewAttempt};
+use crate::{
+    checksum::{self, SEAL_BYTES},
+    rdma::RdmaConnection,
+};
+
+/// Long enough for a lost packet to be sent twice more, and far less than a device takes to give
+/// up.
+pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What a handshake has proved.
+pub(crate) enum Connection {
+    Rdma(Box<RdmaConnection>),
+    /// The plug-in's transport holds it already, since its thread has made it.
+    Plugin,
+}
 
 /// A frame is a [`Kind`] and a body, padding, and a CRC. Its length is fixed, so that neither end
 /// reads beyond the other's last frame.
-const FRAME_BYTES: usize = 256;
+const FRAME_BYTES: usize = 768;
 /// The kind takes one byte, and the body's length at most two.
 const MOST_BODY_BYTES: usize = FRAME_BYTES - 3 - SEAL_BYTES;
 
@@ -31,12 +52,14 @@ enum Kind {
 }
 
 /// One end's work. An error is the reason for refusing.
-pub(super) trait Attempt {
+pub(crate) trait Attempt {
     /// Makes the connection's resources, and describes them.
     fn prepare(&mut self) -> Result<Vec<u8>, String>;
     fn connect(&mut self, details: &[u8]) -> Result<(), String>;
     /// Called until the probe is known to have arrived.
     fn probe(&mut self) -> Result<bool, String>;
+    /// Called if both ends have proved the connection.
+    fn finish(self: Box<Self>) -> Connection;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,7 +68,7 @@ pub(super) enum Refusal {
     Theirs(String),
 }
 
-/// RDMA, or the first reason against it that this end learnt of.
+/// The adapters, or the first reason against them that this end learnt of.
 pub(super) type Verdict = Result<(), Refusal>;
 
 #[derive(Default)]
@@ -67,7 +90,7 @@ impl Handshake {
     pub(super) fn advance(
         &mut self,
         socket: &mut (impl Read + Write),
-        attempt: &mut impl Attempt,
+        attempt: &mut dyn Attempt,
     ) -> io::Result<Option<Verdict>> {
         if self.said == Kind::Nothing {
             self.say(Kind::Details, attempt.prepare());
@@ -178,7 +201,7 @@ mod tests {
 
     impl Socket<'_> {
         fn count(&mut self, most: usize) -> io::Result<usize> {
-            let count = self.random.below(3).min(1) * self.random.below(600).min(most);
+            let count = self.random.below(3).min(1) * self.random.below(2 * FRAME_BYTES).min(most);
             if count == 0 { Err(ErrorKind::WouldBlock.into()) } else { Ok(count) }
         }
     }
@@ -226,6 +249,10 @@ mod tests {
         fn probe(&mut self) -> Result<bool, String> {
             self.tries -= 1;
             if self.tries > 0 { Ok(false) } else { self.step(2, true) }
+        }
+
+        fn finish(self: Box<Self>) -> Connection {
+            Connection::Plugin
         }
     }
 
