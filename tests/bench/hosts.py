@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times jobs of several hosts on one GPU under MPS. NCCL_HOSTID sets the hosts apart, over loopback TCP.
+"""Times jobs of several hosts on one GPU under MPS, set apart by NCCL_HOSTID over loopback TCP.
 
 It prints the peer's time over allfold's, for the peer's defaults and for the best of its socket
 settings. The exit status is 1 if a run failed or a result was wrong.

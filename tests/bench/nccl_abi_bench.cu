@@ -16,6 +16,8 @@
 //   limit=SECONDS    ends a run that takes longer; the default is 60
 //   per-host=N       sets hosts apart by NCCL_HOSTID, each with this many of the processes
 //   rest-ms=N        times single calls, each after this long with none
+//   graph            times replays of a graph that holds the batch of calls
+//   row=BYTES        also sums random rows of this length, all alike, and counts the different rows of all results
 //
 // NVIDIA's library shares a GPU between ranks only with NCCL_MULTI_RANK_GPU_ENABLE=1 (2.30 has
 // it, 2.28 does not), or with `per-host=1`.
@@ -29,6 +31,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <random>
 #include <set>
 #include <sstream>
 #include <string>
@@ -59,11 +62,11 @@ struct Cell {
 
 struct Options {
   const char* library = nullptr;
-  int ranks = 0, limit = 60, batch_ms = 20, per_host = 0, rest_ms = 0;
+  int ranks = 0, limit = 60, batch_ms = 20, per_host = 0, rest_ms = 0, row_bytes = 0;
   Cell usual;
   std::vector<size_t> sizes = {8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20};
   std::vector<Cell> cells;
-  bool threads = false, registered = false;
+  bool threads = false, registered = false, graph = false;
 };
 
 static void call(Library& nccl, const Work& work, int op, char* in, char* out, void* comm, cudaStream_t stream) {
@@ -105,6 +108,20 @@ static Work work_of(const Cell& cell, int rank, int ranks) {
 
 static size_t bytes_of(const Work& work) { return work.count * element_size(work.type) * std::max(work.in_blocks, work.out_blocks); }
 
+// A sum that does not depend on a row's place or on the size of its batch adds only one row to `seen`.
+static void sum_rows(Library& nccl, const Work& work, size_t row_bytes, char* in, char* out, void* comm, cudaStream_t stream, std::set<std::string>& seen) {
+  std::string row(row_bytes, 0), rows;
+  std::mt19937 random(work.rank);
+  for (size_t i = 0; i < row_bytes / element_size(work.type); i++) put(work.type, row.data(), i, std::normal_distribution<>()(random));
+  while (rows.size() < bytes_of(work)) rows += row;
+  CHECK(cudaMemcpyAsync(in, rows.data(), bytes_of(work), cudaMemcpyHostToDevice, stream));
+  call(nccl, work, kSum, in, out, comm, stream);
+  CHECK(cudaStreamSynchronize(stream));
+  CHECK(cudaMemcpyAsync(rows.data(), out, bytes_of(work), cudaMemcpyDeviceToHost, stream));
+  CHECK(cudaStreamSynchronize(stream));
+  for (size_t at = 0; at + row_bytes <= bytes_of(work); at += row_bytes) seen.insert(rows.substr(at, row_bytes));
+}
+
 static void run_rank(const Options& options, Meeting* meeting, int rank) {
   Library nccl(options.library);
   auto meet = [&] { pthread_barrier_wait(&meeting->barrier); };
@@ -141,6 +158,7 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
     CHECK(nccl.ncclCommRegister(comm, out, capacity, &out_handle));
   }
 
+  std::set<std::string> rows;
   for (const Cell& cell : options.cells) {
     Work work = work_of(cell, rank, ranks);
     const size_t skew = cell.unaligned * element_size(cell.type);
@@ -149,6 +167,8 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
     put(cell.type, &scalar, 0, kScalar);
     if (cell.op == kPremulSum) CHECK(nccl.ncclRedOpCreatePreMulSum(&op, &scalar, cell.type, kScalarOnHost, comm));
     std::vector<double> rounds;
+    auto batch = [&] { for (int i = 0; i < calls; i++) call(nccl, work, op, in + skew, out + skew, comm, stream); };
+    cudaGraphExec_t replay = nullptr;
     for (int round = -1; round <= kRounds; round++) {  // Rounds -1 and 0 warm up and size the rest.
       work.round = round + 1;
       fill<<<256, 256, 0, stream>>>(work, in + skew, out + skew);
@@ -156,7 +176,8 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
       if (round > 0) usleep(1000 * options.rest_ms);
       meet();
       double start = now_micros();
-      for (int i = 0; i < calls; i++) call(nccl, work, op, in + skew, out + skew, comm, stream);
+      if (replay) CHECK(cudaGraphLaunch(replay, stream));
+      else batch();
       CHECK(cudaStreamSynchronize(stream));
       meeting->micros[rank] = (now_micros() - start) / calls;
       meet();
@@ -170,11 +191,22 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
       }
       if (round == 0) calls = options.rest_ms ? 1 : std::clamp(int(1000 * options.batch_ms / slowest), 2, 200);
       if (round > 0) rounds.push_back(slowest);
+      if (round == 0 && options.graph) {
+        cudaGraph_t graph;
+        CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+        batch();
+        CHECK(cudaStreamEndCapture(stream, &graph));
+        CHECK(cudaGraphInstantiateWithFlags(&replay, graph, 0));
+        CHECK(cudaGraphDestroy(graph));
+      }
     }
+    if (replay) CHECK(cudaGraphExecDestroy(replay));
+    if (options.row_bytes) sum_rows(nccl, work, options.row_bytes, in, out, comm, stream, rows);
     std::sort(rounds.begin(), rounds.end());
     if (rank == 0) printf("bytes %zu median_us %.2f\n", bytes_of(work), rounds[kRounds / 2]);
     if (cell.op == kPremulSum) CHECK(nccl.ncclRedOpDestroy(op, comm));
   }
+  if (rank == 0 && options.row_bytes) printf("different_rows %zu\n", rows.size());
   meet();
   for (void* handle : {in_handle, out_handle})
     if (handle) CHECK(nccl.ncclCommDeregister(comm, handle));
@@ -196,6 +228,8 @@ static bool parse_option(const std::string& option, Options& options) {
   size_t equals = option.find('=');
   std::string name = option.substr(0, equals), value = equals == option.npos ? "" : option.substr(equals + 1);
   if (option == "register") return options.registered = true;
+  if (option == "graph") return options.graph = true;
+  if (name == "row") return (options.row_bytes = atoi(value.c_str())) > 0;
   if (name == "per-host") return (options.per_host = atoi(value.c_str())) > 0;
   if (name == "rest-ms") return (options.rest_ms = atoi(value.c_str())) > 0;
   if (name == "limit") return (options.limit = atoi(value.c_str())) > 0;
@@ -232,7 +266,7 @@ int main(int argc, char** argv) {
   Options options;
   if (!parse(argc, argv, options)) {
     fprintf(stderr, "usage: %s LIBRARY threads|processes RANKS [collective=NAME] [type=NAME] [sizes=BYTES,...]\n"
-                    "       [cell=...] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N]\n", argv[0]);
+                    "       [cell=...] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N] [graph] [row=BYTES]\n", argv[0]);
     return 2;
   }
   setvbuf(stdout, nullptr, _IOLBF, 0);

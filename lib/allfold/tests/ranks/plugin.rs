@@ -6,8 +6,20 @@ use std::{fs, path::Path, process::Command};
 use allfold_test_kit::{Case, Job, Launch, Placement, Program, Rng, assert_contains};
 
 fn build(version: u32, file: &Path) -> &str {
+    build_with(version, file, &[])
+}
+
+fn build_with<'a>(version: u32, file: &'a Path, options: &[&str]) -> &'a str {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/kit/plugin/build");
-    assert!(Command::new(script).arg(version.to_string()).arg(file).status().unwrap().success());
+    assert!(
+        Command::new(script)
+            .arg(version.to_string())
+            .arg(file)
+            .args(options)
+            .status()
+            .unwrap()
+            .success()
+    );
     file.to_str().unwrap()
 }
 
@@ -79,8 +91,8 @@ fn a_plugin_is_found_by_nccls_names_and_can_be_turned_off() {
 #[test]
 fn a_plugin_that_is_broken_or_of_an_unknown_version_is_named_and_done_without() {
     let (program, folder) = (program(), tempfile::tempdir().unwrap());
-    let [sound, old, new, junk] =
-        ["sound", "old", "new", "junk"].map(|name| folder.path().join(name));
+    let [sound, old, new, junk, lacking] =
+        ["sound", "old", "new", "junk", "lacking"].map(|name| folder.path().join(name));
     fs::write(&junk, "This is no library, and long enough to be taken for one at first sight.")
         .unwrap();
     let sound = build(11, &sound);
@@ -88,6 +100,7 @@ fn a_plugin_that_is_broken_or_of_an_unknown_version_is_named_and_done_without() 
         (build(6, &old), "", "it has version 6, and allfold knows versions 7 to 12"),
         (build(13, &new), "", "it has version 13"),
         (junk.to_str().unwrap(), "", "invalid ELF header"),
+        (build_with(12, &lacking, &["-Daccept4=absent"]), "", "undefined symbol: absent"),
         ("libm.so.6", "", "it has no ncclNetPlugin"),
         ("absent", "", "neither absent nor libnccl-net-absent.so"),
         (sound, "init", "Init returned 2: NET/Test : init failed in version 11"),

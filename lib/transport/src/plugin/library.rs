@@ -9,7 +9,7 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock};
 
 use allfold_os::{PerProcess, Process, SharedMemory, lock};
-use libloading::Library;
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::logger;
 
@@ -117,8 +117,9 @@ impl Plugin {
         if let Some((_, plugin)) = started.iter().find(|(known, _)| known == file) {
             return Some(plugin.clone());
         }
-        // SAFETY: whoever installs or names a plug-in vouches for it.
-        let plugin = match unsafe { Library::new(file) } {
+        // SAFETY: whoever installs or names a plug-in vouches for it. A symbol that is bound only
+        // at its first use would end the process if it were missing.
+        let plugin = match unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) } {
             // Its threads and its state would be the parent's.
             Ok(_) if !FIRST.get_or_init(Process::current).is_current() => {
                 Err(format!("{file} was started before this process was forked"))
