@@ -80,8 +80,11 @@ impl Geometry {
             Mode::Concurrent => ((multiprocessors / 2).min(32), 34 * MIB, 12 * MIB, 64 * KIB),
             Mode::TimeSliced => (multiprocessors.min(256 / ranks), 52 * MIB, 6 * MIB, 256 * KIB),
             Mode::Networked => {
-                let budget = if ranks <= WAYS { 32 * MIB } else { 56 * MIB };
-                let point_to_point_budget = if ranks <= MANY_RANKS { 12 * MIB } else { 7 * MIB };
+                let (budget, point_to_point_budget) = match ranks {
+                    _ if ranks <= WAYS => (32 * MIB, 12 * MIB),
+                    ..=MANY_RANKS => (56 * MIB, 12 * MIB),
+                    _ => (53 * MIB, 7 * MIB),
+                };
                 ((multiprocessors / 2).min(32), budget, point_to_point_budget, NETWORK_MESSAGE)
             }
         };

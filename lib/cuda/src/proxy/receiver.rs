@@ -26,9 +26,9 @@ use crate::memory::Pages;
 /// Each overflow buffer is twice as large as the last, between these sizes.
 const LEAST_OVERFLOW_BUFFER: usize = 64 << 10;
 const LARGEST_OVERFLOW_BUFFER: usize = 1 << 20;
-/// A send's message is at most a quarter of a large buffer, so this holds at least 16 MiB. NCCL's
-/// sends to one peer get about 6 MiB ahead of their receives.
-pub(super) const OVERFLOW_BYTES: usize = 24 << 20;
+/// For each peer and stripe. A send's message is at most a quarter of a large buffer, so this holds
+/// at least 8 MiB. NCCL's sends to one peer get about 6 MiB ahead of their receives.
+pub(super) const OVERFLOW_BYTES: usize = 12 << 20;
 /// The most messages of one queue that a peer can have put and kernels not been shown.
 const MOST_WAITING: usize = 2 * OVERFLOW_BYTES / ALIGN;
 

@@ -214,11 +214,11 @@ fn only_the_peers_in_use_get_memory() {
 }
 
 #[test]
-fn sends_run_over_16_mib_ahead_of_their_receives_and_hold_up_no_other_queue() {
+fn sends_run_over_8_mib_ahead_of_their_receives_and_hold_up_no_other_queue() {
     let [mut sender, mut receiver] = pair();
     // Five of these just miss fitting a buffer, so they leave the most of it unused.
     let (len, mut ahead) = (FULL * 4 / 5 + 64, 0);
-    while ahead as usize * len < 16 << 20 {
+    while ahead as usize * len < 8 << 20 {
         sender.send(SENDS, ahead, len);
         ahead += 1;
     }

@@ -122,7 +122,6 @@ fn constants_agree() {
         ibv_qp_type: IBV_QPT_RC;
         ibv_port_state: IBV_PORT_ACTIVE;
         ibv_qp_state: IBV_QPS_INIT IBV_QPS_RTR IBV_QPS_RTS IBV_QPS_ERR;
-        ibv_event_type: IBV_EVENT_PORT_ERR IBV_EVENT_DEVICE_FATAL IBV_EVENT_GID_CHANGE;
         ibv_wr_opcode: IBV_WR_RDMA_WRITE IBV_WR_RDMA_WRITE_WITH_IMM IBV_WR_SEND_WITH_IMM IBV_WR_RDMA_READ;
     }
     same_values! { |flag: theirs::ibv_access_flags| flag.0,
@@ -138,4 +137,8 @@ fn constants_agree() {
     same_values! { |flag: theirs::ibv_send_flags| flag.0,
         ibv_send_flags: IBV_SEND_INLINE IBV_SEND_SIGNALED;
     }
+    assert_eq!(
+        [ours::IBV_EVENT_PORT_ERR, ours::IBV_EVENT_DEVICE_FATAL, ours::IBV_EVENT_GID_CHANGE],
+        [theirs::IBV_EVENT_PORT_ERR, theirs::IBV_EVENT_DEVICE_FATAL, theirs::IBV_EVENT_GID_CHANGE],
+    );
 }
