@@ -15,10 +15,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from compare import TARGET, existing, positive
+from compare import positive
 from contender import output_of
 from gpu import Gpu
 from isolation import isolate
+from table import parser_of_libraries
 
 # What vLLM sets for batch invariance, as far as it concerns one GPU.
 PINNED = {
@@ -54,11 +55,8 @@ def measure(gpu: Gpu, arguments: argparse.Namespace, ranks: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of_libraries(__doc__)
     option = parser.add_argument
-    option("--library", type=existing, default=str(TARGET / "release/libnccl.so"), help="allfold's")
-    option("--nccl", type=existing, required=True, help="NVIDIA's, 2.30 or later")
-    option("--program", type=existing, help="nccl_abi_bench, if it is built already")
     option("--ranks", type=positive, nargs="+", default=(2, 4, 8))
     option("--hidden", type=positive, default=4096, help="the bfloat16 elements of a row")
     option("--batches", type=positive, nargs="+", default=(1, 8, 32, 128), help="in rows")

@@ -15,10 +15,10 @@ import tempfile
 from pathlib import Path
 
 from cases import size_text
-from compare import TARGET, existing, positive
+from compare import positive
 from gpu import Gpu
 from isolation import isolate
-from table import Cell, times
+from table import Cell, parser_of_libraries, times
 
 SIZES = (8, 64 << 10, 1 << 20, 16 << 20, 128 << 20)
 CALLS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "send-receive")
@@ -59,11 +59,8 @@ def measure(gpu: Gpu, arguments: argparse.Namespace, hosts: int, per_host: int) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of_libraries(__doc__)
     option = parser.add_argument
-    option("--library", type=existing, default=str(TARGET / "release/libnccl.so"), help="allfold's")
-    option("--nccl", type=existing, required=True, help="NVIDIA's, 2.30 or later")
-    option("--program", type=existing, help="nccl_abi_bench, if it is built already")
     rows = [(2, 1), (4, 1), (9, 1), (2, 2), (2, 4)]
     option("--rows", type=placement, nargs="+", default=rows, help="as HOSTSxRANKS, such as 2x4")
     option("--calls", choices=(*CALLS, "reduce", "broadcast", "swap"), nargs="*", default=CALLS)

@@ -96,12 +96,18 @@ def report(rows: list[tuple[int, Cell, float, float]], peer: str) -> str:
     return "\n".join(lines)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_of_libraries(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     option = parser.add_argument
     option("--library", type=existing, default=str(TARGET / "release/libnccl.so"), help="allfold's")
     option("--nccl", type=existing, required=True, help="NVIDIA's, 2.30 or later")
     option("--program", type=existing, help="nccl_abi_bench, if it is built already")
+    return parser
+
+
+def main() -> None:
+    parser = parser_of_libraries(__doc__)
+    option = parser.add_argument
     option("--ranks", type=positive, nargs="+", default=[2, 3, 4, 6, 8, 12, 16])
     option("--sample", type=int, default=120, help="cells for each number of ranks")
     option("--cell", type=Cell.parse, action="append", default=[], help="one more, for the program")
