@@ -208,7 +208,8 @@ fn a_put_beyond_the_registered_memory_fails_the_job_and_writes_nothing() {
         let [mut sender, mut receiver] = workers();
         let ((ours, source), (theirs, target)) = (region(&mut sender), region(&mut receiver));
         source.fill(7);
-        let (owner, index, bytes, key): (u32, u32, usize, Option<(u64, u16, [u32; 16])>) =
+        type Keys = (u64, u16, [u32; 16]);
+        let (owner, index, bytes, key): (u32, u32, usize, Option<Keys>) =
             wire::decode(&wire::encode(&theirs)).unwrap();
         let overstated = wire::encode(&(owner, index, bytes + 1, key.filter(|_| has_key)));
         let to = wire::decode::<Region>(&overstated).unwrap().slice(bytes - 99, 100).unwrap();
@@ -235,9 +236,8 @@ fn a_long_message_from_the_allocators_memory_is_not_copied_by_its_sender() {
     let copied = [0; 4].map(|_| {
         let before = sender.copied_bytes();
         // SAFETY: the bytes never change.
-        until(&mut sender, |it| {
-            it.send(&[1], &header, unsafe { Payload::stable(ours) }).unwrap().is_some()
-        });
+        let stable = unsafe { Payload::stable(ours) };
+        until(&mut sender, |it| it.send(&[1], &header, stable).unwrap().is_some());
         until(&mut receiver, |it| sender.flush().is_ok() && it.peek(0).unwrap().is_some());
         assert!(receiver.peek(0).unwrap().unwrap().payload == payload);
         receiver.release(0).unwrap();
