@@ -89,12 +89,11 @@ fn jobs_stripe_over_rails_keep_to_them_and_outlive_one() {
     assert_contains(&job.log(0), &["RDMA by rxe1:1", "shm=1 rdma=2 tcp=0"]);
     assert_contains(&job.log(1), &["RDMA by rxe2:1", "shm=1 rdma=2 tcp=0"]);
 
-    let silently = "ip rule add pref 2 lookup local; ip rule del pref 0 || true
-                    ip rule add pref 1 iif eth1 ipproto udp blackhole";
+    let silently = "ip rule add pref 1 iif eth1 ipproto udp blackhole";
     for (port, harm, mend) in
         [(29_421, silently, "ip rule del pref 1"), (29_422, "ip link set eth1 down", "true")]
     {
-        let job = run(&program, guest, 1, &harm.replace('\n', ";"), port);
+        let job = run(&program, guest, 1, harm, port);
         assert_contains(
             &job.log(0),
             &["gives up its path", "by rxe1:1, and carries on over another"],

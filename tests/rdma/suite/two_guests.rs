@@ -11,8 +11,7 @@ use crate::{
 };
 
 /// Drops the RoCE packets that arrive, without a word. TCP is not touched.
-const CUT: &str = "ip rule add pref 2 lookup local; ip rule del pref 0
-                   ip rule add pref 1 iif eth0 ipproto udp blackhole";
+const CUT: &str = "ip rule add pref 1 iif eth0 ipproto udp blackhole";
 const MEND: &str = "ip rule del pref 1";
 
 fn body(rank: &Rank) {
