@@ -261,6 +261,8 @@ impl Subset {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Barrier;
+
     use allfold_bootstrap::MAX_GATHERED;
 
     use super::*;
@@ -276,5 +278,24 @@ mod tests {
         assert!(matches!(own, Err(Error::System(_))));
         let error = world[1].shrink(&[0]).unwrap_err();
         assert!(matches!(error, Error::Remote { rank: 2, .. }), "{error}");
+    }
+
+    #[test]
+    fn a_rank_whose_control_thread_lags_does_not_go_on_beside_the_others() {
+        let builder = Communicator::builder().timeout(Some(Duration::from_secs(20)));
+        let world = builder.local(3).unwrap();
+        let (laggard, gate) = (world[2].as_parent.state.bootstrap(), Arc::new(Barrier::new(2)));
+        let theirs = Arc::clone(&gate);
+        laggard.on_failure(Box::new(move |_| _ = [theirs.wait(), theirs.wait()]));
+        world[0].as_parent.state.bootstrap().blame(Cause::Local, 0, "it failed".into());
+        gate.wait();
+        thread::scope(|scope| {
+            for survivor in &world[..2] {
+                scope.spawn(|| survivor.shrink(&[2]).unwrap());
+            }
+        });
+        let alone = world[2].shrink(&[0, 1]);
+        gate.wait();
+        assert!(matches!(alone, Err(Error::NoQuorum(_))), "{alone:?}");
     }
 }

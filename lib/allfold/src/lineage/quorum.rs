@@ -32,6 +32,7 @@ impl Quorum {
 
     /// `members` are ascending.
     pub(crate) fn check(&self, bootstrap: &Bootstrap, members: &[u32]) -> Result<()> {
+        bootstrap.catch_up();
         match self.objection(bootstrap, members).filter(|_| !self.is_overruled.load(Relaxed)) {
             None => Ok(()),
             Some(why) => Err(Error::NoQuorum(format!(

@@ -217,6 +217,12 @@ impl Bootstrap {
         self.with(|control| control.farewell(rank).is_some())
     }
 
+    /// Takes in the news that has reached this host. In a process that was stopped, any thread may
+    /// run before the control thread has read it.
+    pub fn catch_up(&self) {
+        self.with(Control::catch_up);
+    }
+
     /// Whether `rank` has [moved on](Self::move_on).
     pub fn has_moved_on(&self, rank: u32) -> bool {
         self.with(|control| control.has_moved_on(rank))

@@ -219,6 +219,12 @@ impl Control {
         }
     }
 
+    /// Reads what the neighbours have sent, without waiting for the control thread to.
+    pub(crate) fn catch_up(&mut self) {
+        let peers: Vec<_> = self.neighbours.keys().copied().collect();
+        peers.into_iter().for_each(|peer| self.hear(peer));
+    }
+
     fn hear_root(&mut self) {
         let Some(root) = &mut self.root else { return };
         let (frames, end) = root.connection.advance();
