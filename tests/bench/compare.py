@@ -71,19 +71,20 @@ def parse_arguments() -> argparse.Namespace:
     gpu = modes.add_parser("gpu", help="against NVIDIA's NCCL, all ranks on GPU 0").add_argument
     host("--allfold", type=existing, default=str(TARGET / "release/allfold"), help="the command")
     host("--mpi", type=existing, action="append", help="an MPI's prefix or venv (default: PATH's)")
-    host("--seconds", type=float, default=0.3, help="how long to sample each size")
-    gpu("--library", type=existing, default=str(TARGET / "release/libnccl.so"), help="allfold's")
+    host("--seconds", type=float, default=0.05, help="how long to sample each size")
     gpu("--nccl", type=existing, action="append", required=True, help="NVIDIA's, 2.30 or later")
     gpu("--program", type=existing, help="nccl_abi_bench, if it is built already")
-    for mode, option, rounds, limit in (("host", host, 5, 300), ("gpu", gpu, 1, 60)):
+    for mode, option, rounds, limit in (("host", host, 15, 300), ("gpu", gpu, 1, 60)):
         rows = ", ".join(name for name, setting in SETTINGS.items() if setting.mode == mode)
+        library = str(TARGET / "release/libnccl.so")
+        option("--library", type=existing, default=library, help="allfold's")
         option("--rows", type=words, default=[], help=f"some of {rows}; add :N for N ranks")
         option("--collectives", type=choice_of(*COLLECTIVES), default="all-reduce", help="or all")
         option(
             "--types", type=choice_of(*TYPE_SIZES), default="float32", help="or bfloat16, or all"
         )
         option("--sizes", type=words, default=[], help="as in 8,1K,16M (default: the row's)")
-        option("--rounds", type=positive, default=rounds, help="turns, of which the best counts")
+        option("--rounds", type=positive, default=rounds, help="turns, of which the median counts")
         option("--timeout", type=positive, default=limit, help="seconds for one program's turn")
         option("--out", type=Path, default=TARGET / "bench", help=f"gets {mode}.md, .json and .svg")
         option("--shared-network", action="store_true", help="make no network namespace")
@@ -136,7 +137,8 @@ class Session:
 
 
 def compare_on_host(arguments: argparse.Namespace, cases: list[Case], folder: Path) -> Session:
-    host = Host(arguments.allfold, arguments.mpi or [], arguments.seconds, folder)
+    mpis = arguments.mpi or []
+    host = Host(arguments.allfold, arguments.library, mpis, arguments.seconds, folder)
     session = Session(arguments, host.description)
     for case in cases:
         if obstacle := host.obstacle(case):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -73,11 +72,7 @@ def end(process: subprocess.Popen[bytes]) -> None:
 
 
 def parse(text: str) -> Outcome:
-    """Reads `allfold bench --json`, or the lines of the programs in this folder."""
-    if text.startswith("{") and text.endswith("}\n"):
-        report = json.loads(text)
-        micros = {row["bytes"]: row["median_us"] for row in report["results"]}
-        return Outcome(micros, report["init_ms"])
+    """Reads the lines of the programs in this folder."""
     lines = re.findall(r"^(?:bytes )?(\d+) (?:median_us|[\d.]+) ([\d.]+)(?: \d+)?$", text, re.M)
     init = re.search(r"^init_ms ([\d.]+)$", text, re.M)
     return Outcome(

@@ -12,6 +12,7 @@ from pathlib import Path
 from cases import Case
 from contender import SOURCES, Contender, output_of
 
+BUILD = ("-O3", "-march=native", SOURCES / "host_bench.c")
 FLAVOURS = {
     "Open MPI": r"\((?:Open MPI|OpenRTE)\) (\S+)",
     "Intel MPI": r"Intel\(R\) MPI Library.*Version (\S+)",
@@ -20,7 +21,7 @@ FLAVOURS = {
 
 
 class Mpi:
-    """One installation, with mpi_bench built for it and its best settings for each row."""
+    """One installation, with host_bench built for it and its best settings for each row."""
 
     def __init__(self, prefix: Path, program: Path) -> None:
         self.program = program
@@ -40,11 +41,10 @@ class Mpi:
                 break
         else:
             raise ValueError(f"{self.launcher} is none of {', '.join(FLAVOURS)}")
-        flags = ["-O3", "-march=native", "-o", str(program), str(SOURCES / "mpi_bench.c")]
-        output_of([prefix / "bin/mpicc", *flags], self.environment)
+        output_of([prefix / "bin/mpicc", *BUILD, "-DWITH_MPI", "-o", program], self.environment)
 
     def tuning(self, tcp: bool, crowded: bool) -> tuple[str, dict[str, str]]:
-        """The launcher's flags and variables. mpi_bench pins itself, so no launcher may."""
+        """The launcher's flags and variables. host_bench pins itself, so no launcher may."""
         if self.flavour == "Open MPI":
             flags = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl "
             shared = "vader" if int(self.name.split()[-1].split(".")[0]) < 5 else "sm"
@@ -62,8 +62,14 @@ class Mpi:
 
 
 class Host:
-    def __init__(self, allfold: Path, prefixes: list[Path], seconds: float, folder: Path) -> None:
+    def __init__(
+        self, allfold: Path, library: Path, prefixes: list[Path], seconds: float, folder: Path
+    ) -> None:
         self.allfold, self.seconds = str(allfold), str(seconds)
+        self.program, headers = str(folder / "host_bench"), SOURCES / "../../lib/nccl/include"
+        (folder / "libnccl.so.2").symlink_to(library)
+        output_of(["cc", *BUILD, "-I", headers, library, "-o", self.program])
+        self.loader = {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": ""}
         self.cpus = sorted(os.sched_getaffinity(0))
         models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         version = output_of([allfold, "--version"]).strip()
@@ -93,16 +99,13 @@ class Host:
         ranks, sizes = str(case.ranks), [str(size) for size in case.sizes]
         cores = ("taskset", "-c", ",".join(map(str, self.cpus[:2]))) if crowded else ()
 
-        ours = [self.allfold, "bench", case.collective, "-n", ranks, "--type", case.type, "--json"]
-        ours += ["--sizes", ",".join(sizes), "--seconds", self.seconds]
-        ours += ["--allocator"] * (case.setting == "allocator")
-        # The peers have no other kind of broadcast.
-        ours += ["--in-place"] * (case.collective == "broadcast")
-        transport = {"ALLFOLD_TRANSPORT": "tcp" if tcp else "shm"}
-        contenders = [Contender("allfold", "ours", (*cores, *ours), transport)]
-
         choices = {"BENCH_COLLECTIVE": case.collective, "BENCH_TYPE": case.type, "BENCH_INIT": "1"}
         choices.update({"BENCH_NO_PIN": "1"} if crowded else {})
+        ours = {**choices, **self.loader, "BENCH_RANKS": ranks}
+        ours.update(ALLFOLD_TRANSPORT="tcp" if tcp else "shm")
+        ours.update({"BENCH_ALLOCATOR": "1"} if case.setting == "allocator" else {})
+        command = (*cores, self.program, self.seconds, *sizes)
+        contenders = [Contender("allfold", "ours", command, ours)]
         for mpi in self.mpis:
             flags, variables = mpi.tuning(tcp, crowded)
             launch = (*cores, mpi.launcher, *flags.split(), "-n", ranks)

@@ -16,6 +16,7 @@
 //   limit=SECONDS    ends a run that takes longer; the default is 60
 //   per-host=N       sets hosts apart by NCCL_HOSTID, each with this many of the processes
 //   rest-ms=N        times single calls, each after this long with none
+//   group=N          makes each all-reduce as a group of N, on equal parts of its buffers
 //   graph            times replays of a graph that holds the batch of calls
 //   row=BYTES        also sums random rows of this length, all alike, and counts the different rows of all results
 //
@@ -62,7 +63,7 @@ struct Cell {
 
 struct Options {
   const char* library = nullptr;
-  int ranks = 0, limit = 60, batch_ms = 20, per_host = 0, rest_ms = 0, row_bytes = 0;
+  int ranks = 0, limit = 60, batch_ms = 20, per_host = 0, rest_ms = 0, row_bytes = 0, group = 0;
   Cell usual;
   std::vector<size_t> sizes = {8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20};
   std::vector<Cell> cells;
@@ -95,6 +96,15 @@ static void call(Library& nccl, const Work& work, int op, char* in, char* out, v
       break;
     case kCopy: CHECK(cudaMemcpyAsync(out, in, block, cudaMemcpyDeviceToDevice, stream)); break;
   }
+}
+
+static void call_as_group(Library& nccl, const Work& work, int op, int parts, char* in, char* out, void* comm, cudaStream_t stream) {
+  CHECK(nccl.ncclGroupStart());
+  for (int index = 0; index < parts; index++) {
+    const size_t from = work.count * index / parts, offset = from * element_size(work.type);
+    CHECK(nccl.ncclAllReduce(in + offset, out + offset, work.count * (index + 1) / parts - from, work.type, op, comm, stream));
+  }
+  CHECK(nccl.ncclGroupEnd());
 }
 
 static Work work_of(const Cell& cell, int rank, int ranks) {
@@ -167,7 +177,11 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
     put(cell.type, &scalar, 0, kScalar);
     if (cell.op == kPremulSum) CHECK(nccl.ncclRedOpCreatePreMulSum(&op, &scalar, cell.type, kScalarOnHost, comm));
     std::vector<double> rounds;
-    auto batch = [&] { for (int i = 0; i < calls; i++) call(nccl, work, op, in + skew, out + skew, comm, stream); };
+    auto batch = [&] {
+      for (int i = 0; i < calls; i++)
+        if (options.group && work.collective == kAllReduce) call_as_group(nccl, work, op, options.group, in + skew, out + skew, comm, stream);
+        else call(nccl, work, op, in + skew, out + skew, comm, stream);
+    };
     cudaGraphExec_t replay = nullptr;
     for (int round = -1; round <= kRounds; round++) {  // Rounds -1 and 0 warm up and size the rest.
       work.round = round + 1;
@@ -230,6 +244,7 @@ static bool parse_option(const std::string& option, Options& options) {
   if (option == "register") return options.registered = true;
   if (option == "graph") return options.graph = true;
   if (name == "row") return (options.row_bytes = atoi(value.c_str())) > 0;
+  if (name == "group") return (options.group = atoi(value.c_str())) > 0;
   if (name == "per-host") return (options.per_host = atoi(value.c_str())) > 0;
   if (name == "rest-ms") return (options.rest_ms = atoi(value.c_str())) > 0;
   if (name == "limit") return (options.limit = atoi(value.c_str())) > 0;
@@ -266,7 +281,7 @@ int main(int argc, char** argv) {
   Options options;
   if (!parse(argc, argv, options)) {
     fprintf(stderr, "usage: %s LIBRARY threads|processes RANKS [collective=NAME] [type=NAME] [sizes=BYTES,...]\n"
-                    "       [cell=...] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N] [graph] [row=BYTES]\n", argv[0]);
+                    "       [cell=...] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N] [group=N] [graph] [row=BYTES]\n", argv[0]);
     return 2;
   }
   setvbuf(stdout, nullptr, _IOLBF, 0);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 from dataclasses import dataclass, field
+from statistics import median
 
 from cases import Case, size_text
 from contender import Contender, Outcome
@@ -12,11 +13,7 @@ from contender import Contender, Outcome
 
 @dataclass
 class Series:
-    """One contender's rounds in one case. The best counts, and one failed round voids them all.
-
-    A virtual machine's cores share a cache in one second and not in the next, which doubles times.
-    A median would set one contender's good luck against another's bad.
-    """
+    """One contender's rounds in one case. The median counts. One failed round voids them all."""
 
     contender: Contender
     rounds: list[Outcome] = field(default_factory=list)
@@ -29,12 +26,13 @@ class Series:
     def micros(self) -> dict[int, float]:
         if self.error or not self.rounds:
             return {}
-        return {size: min(it.micros[size] for it in self.rounds) for size in self.rounds[0].micros}
+        sizes = self.rounds[0].micros
+        return {size: median(it.micros[size] for it in self.rounds) for size in sizes}
 
     @property
     def init_ms(self) -> float | None:
         times = [outcome.init_ms for outcome in self.rounds if outcome.init_ms is not None]
-        return min(times) if times and not self.error else None
+        return median(times) if times and not self.error else None
 
 
 @dataclass

@@ -29,6 +29,7 @@ INTEGERS = ("int8", "uint8", "int32", "uint32", "int64", "uint64")
 TYPES = (*INTEGERS, "float16", "float32", "float64", "bfloat16", "float8e4m3", "float8e5m2")
 OPERATORS = ("sum", "prod", "max", "min", "avg", "premulsum")
 REDUCING = ("all-reduce", "reduce", "reduce-scatter")
+BATCH = "batch-ms=4"
 
 
 class Cell(NamedTuple):
@@ -66,7 +67,7 @@ def times(
     library: Path,
     ranks: int,
     cells: list[Cell],
-    options: Sequence[str] = ("batch-ms=4",),
+    options: Sequence[str] = (BATCH,),
     settings: Mapping[str, str] = {},
 ) -> list[float]:
     command = [gpu.program, library, "processes", str(ranks), *options]
@@ -112,12 +113,14 @@ def main() -> None:
     option("--sample", type=int, default=120, help="cells for each number of ranks")
     option("--cell", type=Cell.parse, action="append", default=[], help="one more, for the program")
     option("--seed", type=int, default=0)
+    option("--group", type=positive, help="make each all-reduce as a group of so many")
     option("--timeout", type=positive, default=240, help="seconds for one program's turn")
     option("--shared-network", action="store_true", help="make no network namespace")
     arguments = parser.parse_args()
     if not arguments.shared_network:
         isolate()
     libraries, rows = (arguments.library, arguments.nccl), []
+    options = [BATCH, *[f"group={arguments.group}"] * bool(arguments.group)]
     with tempfile.TemporaryDirectory() as folder:
         peers = [arguments.nccl]
         gpu = Gpu(arguments.library, peers, arguments.program, arguments.timeout, Path(folder))
@@ -125,7 +128,7 @@ def main() -> None:
             with gpu.mps():
                 for ranks in arguments.ranks:
                     cells = arguments.cell + sample(arguments.sample, 100 * arguments.seed + ranks)
-                    ours, theirs = (times(gpu, library, ranks, cells) for library in libraries)
+                    ours, theirs = (times(gpu, it, ranks, cells, options) for it in libraries)
                     if not gpu.used_mps():
                         raise OSError("the programs ran, but not under MPS")
                     rows += zip(itertools.repeat(ranks), cells, ours, theirs)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -27,11 +28,13 @@ def script(path, body):
 
 
 def test_every_collective_against_a_real_mpi(tmp_path):
-    """ALLFOLD is the built command, and an MPI is on the PATH."""
+    """ALLFOLD is the built command, the library lies beside it, and an MPI is on the PATH."""
     options = (
         "--rows shm:2,shm:64 --collectives all --types all --sizes 6,5K --rounds 1 --seconds 0"
     )
-    done = compare("host", "--allfold", os.environ["ALLFOLD"], "--out", tmp_path, *options.split())
+    command = Path(os.environ["ALLFOLD"])
+    ours = ["--allfold", command, "--library", command.with_name("libnccl.so")]
+    done = compare("host", *ours, "--out", tmp_path, *options.split())
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "host.json").read_text())
     assert len(report["cases"]) + len(report["skipped"]) == 28
@@ -43,11 +46,11 @@ def test_every_collective_against_a_real_mpi(tmp_path):
     assert len(panels) == len(report["cases"]) >= 14
 
 
-def test_mpi_bench_notices_a_wrong_result(tmp_path):
-    source = tmp_path / "faulty.c"
-    text = (HERE / "mpi_bench.c").read_text()
-    source.write_text(text.replace("MPI_Allgather(in, n,", "if (0) MPI_Allgather(in, n,"))
-    subprocess.run(["mpicc", "-o", tmp_path / "faulty", source], check=True)
+def test_host_bench_notices_a_wrong_result(tmp_path):
+    source = shutil.copy(HERE / "host_bench.c", tmp_path)
+    text = (HERE / "on_mpi.h").read_text()
+    (tmp_path / "on_mpi.h").write_text(text.replace("MPI_Allgather(", "if (0) MPI_Allgather("))
+    subprocess.run(["mpicc", "-DWITH_MPI", "-o", tmp_path / "faulty", source], check=True)
     done = subprocess.run(
         ["unshare", "-rn", tmp_path / "faulty", "0", "8"],
         env={**os.environ, "BENCH_COLLECTIVE": "all-gather"},
@@ -98,6 +101,14 @@ def test_ratios_are_to_the_peers_ordinary_time(gpu_command):
     assert Path("control.log").read_text().splitlines()[-1].startswith("quit")
 
 
+def test_the_median_round_counts(gpu_command):
+    body = """case "$*" in *ours*) t=$(head -n 1 times); sed -i 1d times ;; *) t=10 ;; esac
+              echo "bytes 1048576 median_us $t.0" """
+    arguments = gpu_command(body, "no-mps:2")
+    Path("times").write_text("1\n20\n4\n")
+    assert "**2.50**" in compare(*arguments, "--rounds", "3").stdout
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -142,7 +153,7 @@ def test_a_signal_ends_the_program_and_the_daemon(gpu_command):
     ],
 )
 def test_bad_options_are_refused(option, message):
-    done = compare("host", "--allfold", sys.executable, option)
+    done = compare("host", "--allfold", sys.executable, "--library", sys.executable, option)
     assert done.returncode != 0 and message in done.stderr and "Traceback" not in done.stderr
 
 

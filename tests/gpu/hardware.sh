@@ -41,10 +41,10 @@ part_threads() {
 
 part_mps() {
     start_mps
-    logs "in place" "$suite" processes 2 registered signals --cases 20
+    logs "in place" "$suite" processes 2 registered one-launch signals --cases 20
     for ranks in 4 7; do check "$suite" processes $ranks --cases 40; done
     # MPS has too few queues for this many clients at their default.
-    check CUDA_DEVICE_MAX_CONNECTIONS=2 "$suite" processes 11 "${quick[@]}"
+    check CUDA_DEVICE_MAX_CONNECTIONS=2 "$suite" processes 11 "${quick[@]}" groups
 }
 
 part_host-memory() {

@@ -26,15 +26,16 @@ part_collectives() {
     at_once=2
     # With one block, these sizes reach the one-shot and the two-shot kernel, and for integers the plans'.
     start check "$one_block" "$suite" --divide 32 --slack 5 processes 3 reductions blanks
-    start check "${small[@]}" processes 2 slices short "${quick[@]}" signals
-    start check "${small[@]}" processes 5 short "${quick[@]}" subsets
+    start check "${small[@]}" processes 2 slices short "${quick[@]}" groups one-launch signals
+    start check "${small[@]}" processes 5 short "${quick[@]}" groups subsets
     start check "${small[@]}" processes 4 short registered --cases 6
     start check "${small[@]}" processes 8 short "${quick[@]}"
-    start check "${tiny[@]}" processes 16 short random transfers --cases 12
+    start check "${tiny[@]}" processes 16 short random transfers groups --cases 12
+    start check "${tiny[@]}" threads 35 groups --cases 8
     start check "${small[@]}" threads 1 --cases 8 slices random transfers graphs
     start check "${tiny[@]}" threads 7 slices "${quick[@]}"
     start check "${small[@]}" one-thread 4 --cases 20
-    start check SOFTGPU_MULTIPROCESSORS=32 "${small[@]}" processes 3 short random transfers --cases 8
+    start check SOFTGPU_MULTIPROCESSORS=32 "${small[@]}" processes 3 short random transfers groups one-launch --cases 8
     # Ranks that share GPUs: all one, in turns or under MPS, and two each.
     start logs TimeSliced SOFTGPU_DEVICES=1 "${small[@]}" processes 3 "${quick[@]}"
     start logs Concurrent SOFTGPU_DEVICES=1 SOFTGPU_MPS=1 SOFTGPU_MULTIPROCESSORS=8 "${small[@]}" processes 2 short graphs

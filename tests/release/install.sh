@@ -28,6 +28,7 @@ venv/bin/python -m pip freeze | grep -x 'nvidia-nccl-cu99==9.8.7+allfold'
 
 prefix=$(venv/bin/allfold config --prefix)
 venv/bin/allfold check "$prefix"
+{ venv/bin/allfold doctor || true; } | grep 'machine code for sm .*90'
 cc -I"$prefix/include" "$tests/rows/client.c" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lnccl -pthread -o client
 timeout 120 ./client 2
 # With everything bound at the start, and the preloaded file in the place of libnccl.so.2.

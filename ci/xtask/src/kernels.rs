@@ -4,6 +4,7 @@
 //! found without a compiler, and nothing is compiled twice.
 
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::{Result, ensure};
 use xshell::cmd;
@@ -47,7 +48,7 @@ pub(crate) fn run(checkout: &Checkout, options: &Options) -> Result<()> {
         }
     }
     if options.release {
-        println!("{}", build_release(checkout)?.display());
+        println!("{}", build_release(checkout, None)?.display());
     }
     Ok(())
 }
@@ -56,7 +57,7 @@ pub(crate) fn write_baseline(checkout: &Checkout) -> Result<()> {
     let (shell, cuda) = (checkout.shell()?, checkout.matrix.baseline()?);
     let scratch = shell.create_temp_dir()?;
     let output = scratch.path().join("baseline.ptx");
-    compile(checkout, &cuda.compiler, cuda.sm[0], Some(cuda), &output)?;
+    compile(checkout, &checkout.toolchain(&cuda.compiler)?, cuda.sm[0], Some(cuda), &output)?;
     let ptx = shell.read_file(output)?;
     shell.write_file(BASELINE, baseline_heading(checkout, &ptx)? + &ptx)?;
     println!("wrote {BASELINE}");
@@ -89,31 +90,36 @@ fn build_row(checkout: &Checkout, name: &str, cuda: &Cuda) -> Result<PathBuf> {
         &fingerprint(checkout, [&cuda.compiler, &cuda.assembler], &settings)?,
         |folder| {
             let ptx = folder.join("kernels.ptx");
-            compile(checkout, &cuda.compiler, cuda.sm[0], Some(cuda), &ptx)?;
+            compile(checkout, &checkout.toolchain(&cuda.compiler)?, cuda.sm[0], Some(cuda), &ptx)?;
+            let assembler = checkout.toolchain(&cuda.assembler)?;
             let architectures = checkout.matrix.assembled(cuda)?;
-            architectures
-                .into_iter()
-                .try_for_each(|sm| assemble(checkout, &cuda.assembler, sm, &ptx))
+            architectures.into_iter().try_for_each(|sm| assemble(checkout, &assembler, sm, &ptx))
         },
     )
 }
 
 /// Returns the folder of `sm_NN.cubin` files. Each has its own PTX, which may use newer instructions.
-pub(crate) fn build_release(checkout: &Checkout) -> Result<PathBuf> {
+/// `compilers` holds a folder for each toolchain, unless they are to be installed.
+pub(crate) fn build_release(checkout: &Checkout, compilers: Option<&Path>) -> Result<PathBuf> {
     let cubins = &checkout.matrix.release.cubins;
     cached(
         checkout,
         "release",
         &fingerprint(checkout, cubins.keys(), &format!("{cubins:?}"))?,
         |folder| {
-            for (toolchain, architectures) in cubins {
-                for &sm in architectures {
-                    let ptx = folder.join(format!("sm_{sm}.ptx"));
-                    compile(checkout, toolchain, sm, None, &ptx)?;
-                    assemble(checkout, toolchain, sm, &ptx)?;
-                }
-            }
-            Ok(())
+            let build = |name: &str, sm: u32| {
+                let installed = || checkout.toolchain(name);
+                let toolchain = compilers.map_or_else(installed, |all| Ok(all.join(name)))?;
+                let ptx = folder.join(format!("sm_{sm}.ptx"));
+                compile(checkout, &toolchain, sm, None, &ptx)?;
+                assemble(checkout, &toolchain, sm, &ptx)
+            };
+            let jobs = cubins.iter().flat_map(|(name, all)| all.iter().map(move |&sm| (name, sm)));
+            thread::scope(|scope| {
+                let threads: Vec<_> =
+                    jobs.map(|(name, sm)| scope.spawn(move || build(name, sm))).collect();
+                threads.into_iter().try_for_each(|it| it.join().expect("it does not panic"))
+            })
         },
     )
 }
@@ -156,14 +162,13 @@ fn fingerprint<'a>(
 /// With a `row`, the PTX must come out at that row's level.
 fn compile(
     checkout: &Checkout,
-    toolchain: &str,
+    toolchain: &Path,
     sm: u32,
     row: Option<&Cuda>,
     output: &Path,
 ) -> Result<()> {
-    eprintln!("compiling the kernels for sm_{sm} with {toolchain}");
-    let (shell, toolchain, sm) =
-        (checkout.shell()?, checkout.toolchain(toolchain)?, sm.to_string());
+    eprintln!("compiling the kernels for sm_{sm} with {}", toolchain.display());
+    let (shell, sm) = (checkout.shell()?, sm.to_string());
     let level = row.map(|cuda| format!("--ptx-isa={}", cuda.ptx_isa));
     Ok(cmd!(
         shell,
@@ -173,10 +178,9 @@ fn compile(
     .run()?)
 }
 
-fn assemble(checkout: &Checkout, toolchain: &str, sm: u32, ptx: &Path) -> Result<()> {
-    eprintln!("assembling them for sm_{sm} with {toolchain}");
-    let (shell, ptxas, sm) =
-        (checkout.shell()?, checkout.toolchain(toolchain)?.join("bin/ptxas"), sm.to_string());
+fn assemble(checkout: &Checkout, toolchain: &Path, sm: u32, ptx: &Path) -> Result<()> {
+    eprintln!("assembling them for sm_{sm} with {}", toolchain.display());
+    let (shell, ptxas, sm) = (checkout.shell()?, toolchain.join("bin/ptxas"), sm.to_string());
     // ptxas may record its command line in the output, so it gets no absolute path.
     shell.change_dir(ptx.with_file_name(""));
     let ptx = ptx.file_name();

@@ -15,6 +15,8 @@ pub struct Survey {
     pub instruction_set: String,
     /// The newest CUDA version that the driver supports, as major and minor.
     pub driver: Result<(u32, u32), String>,
+    /// The GPU architectures that this build has machine code for. The driver compiles PTX for others.
+    pub machine_code: Vec<i32>,
     /// A line for each GPU, by ordinal.
     pub gpus: Vec<String>,
     /// The interfaces that the settings allow, with the one that is tried first at the front.
@@ -41,6 +43,7 @@ pub fn survey() -> Result<Survey> {
     let cuda = allfold_cuda::survey().map_err(|error| error.to_string());
     Ok(Survey {
         instruction_set: allfold_fold::InstructionSet::best().to_string(),
+        machine_code: allfold_cuda::machine_code(),
         gpus: cuda.iter().flat_map(|cuda| &cuda.gpus).map(describe).collect(),
         driver: cuda.map(|survey| survey.cuda),
         interfaces: interfaces.map(|all| all.into_iter().map(|it| (it.name, it.address)).collect()),

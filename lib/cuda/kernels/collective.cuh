@@ -13,6 +13,10 @@ struct Charge {
   INLINE bool is_message() const { return op.place == PLACE_PEER; }
 };
 
+// Only the flat fold multiplies the peers' inputs. With the others, each rank multiplies its own before it sends them.
+template <class Fold> INLINE u64* shared_factors(const Reduction&) { return 0; }
+template <> INLINE u64* shared_factors<FlatFold>(const Reduction& reduction) { return reduction.operation == PREMULSUM ? FlatFold::factors() : 0; }
+
 template <class Fold, class Blocks> struct Channel {
   const Collective& args;
   const Blocks& blocks;
@@ -134,6 +138,10 @@ template <class Fold, class Blocks> struct Channel {
     entry.address = charge.queue.slot(op.writes, args.slots + queue_of(op) * 2 * args.slot_bytes, args.slot_bytes);
     const u64 place = address_at_peer(op);
     const bool ready = await_turn(unread, zero_copy);
+    if (u64* const factors = shared_factors<Fold>(args.reduction)) {
+      if (op.writes && ready) store64(charge.queue.factor(true), factors[args.context.rank]);
+      if (!op.writes && op.action == ACTION_FOLD) factors[op.index] = load64(charge.queue.factor(false));
+    }
     if (op.writes) zero_copy = place ? place + offset : 0;
     if (zero_copy) entry.address = op.writes ? 0 : zero_copy;
     return ready;
@@ -160,7 +168,8 @@ template <class Fold, class Blocks> struct Channel {
     if (iteration + 1 == end_iteration()) admit_next_kernel();
     work(operands, team.any(entry.address % 16 != 0));
     // Input that a peer reads directly was written before this kernel began, and needs no fence.
-    team.publish(active && charge.is_message() && op.writes && !(zero_copy && op.zero_copy_place - 1 == PLACE_INPUT));
+    const bool is_unwritten = zero_copy && op.zero_copy_place - 1 == PLACE_INPUT && !shared_factors<Fold>(args.reduction);
+    team.publish(active && charge.is_message() && op.writes && !is_unwritten);
     stopped = zero_copy && !op.writes && !(args.context.flags & PROXIED) && load32(charge.queue.endpoint.inbox + MAILBOX_REVOKED) != 0;
     // The sender may only have left, which fails this rank once the host sees it waited for.
     for (SpinWait spin_wait; stopped && !spin_wait.is_stopped(args.context, op.index, SEQUENCE_COLLECTIVE, call);) {}
@@ -195,6 +204,8 @@ template <class Fold, class Blocks> struct Channel {
   INLINE void run(bool failed) const {
     u32 iteration = args.first_iteration, first = 0, operands = args.first_batch;
     if (team.member < operands) take_charge(0);
+    u64* const factors = shared_factors<Fold>(args.reduction);
+    if (factors && team.member < FLAT_WAYS) factors[team.member] = team.member == args.context.rank ? factor_of(args.reduction) : neutral_factor(args.reduction.data_type);
     failed = team.any(failed);
 #pragma unroll 1
     while (!failed && iteration < end_iteration()) {
@@ -261,7 +272,7 @@ template <class Fold, class Blocks> INLINE void run_plan(const Collective& args,
     await_release(context);
   } else {
     if (args.zero_copy_launch) store32(FIELD(Status, context.status, returned), args.zero_copy_launch);
-    record_collective(context, call, start);
+    record_collective(context, call, start, now());
   }
   count_finished(context, SEQUENCE_COLLECTIVE);
 }

@@ -7,45 +7,57 @@ struct Shape {
   u32 divisor;  // 0 unless the results are averages.
 
   // Dividing by a power of two and multiplying by its inverse give the same bits.
+  INLINE bool scales_exactly() const { return (divisor & (divisor - 1)) == 0; }
   INLINE float factor() const { return divisor ? from_bits(0x7F000000u - bits_of(float(divisor))) : 1.0f; }
 };
 
-// Folds each run into its first value, a level of the reduction order at a time.
-struct Levels {
-  Vector* values;
-  u32 count;
-  Shape shape;
+// Any type and operator, in loops over partial results that lie in memory. A word of elements widens to one, two or four words of those.
+
+// Replaces the word of elements at `partials` with its partial results, each times the multiplier.
+OUTLINE void widen_word(u64* partials, u32 type, u32 operation, u64 factor) {
+  const u32 widening = widening_of(type);
+  const u64 word = partials[0];
+#pragma unroll 1
+  for (u32 half = 0; half <= widening / 2; half++) {
+    Vector v = widening ? widen_four(type, word >> 32 * half) : vector_of(word, 0);
+    if (operation == PREMULSUM) v = multiplied(v, factor, type);
+    partials[2 * half] = join(v.x, v.y);
+    if (widening) partials[2 * half + 1] = join(v.z, v.w);
+  }
+}
+
+// The word of results that these partial results give.
+OUTLINE u64 finish_word(const u64* partials, u32 type, u32 divisor) {
+  const u32 widening = widening_of(type);
+  u64 word = 0;
+#pragma unroll 1
+  for (u32 half = 0; half <= widening / 2; half++) {
+    u64 low = partials[2 * half], high = widening ? partials[2 * half + 1] : 0;
+    if (divisor) low = averaged(low, divisor, type), high = widening ? averaged(high, divisor, type) : 0;
+    const Vector v = with_one_nan(vector_of(low, high), type);
+    word |= (widening ? narrow_four(type, v) : join(v.x, v.y)) << 32 * half;
+  }
+  return word;
+}
+
+// A worker's share of one level of the reduction order. Each source has a row of 2^`shift` words, and
+// every other row that is left takes in the one `step` rows on.
+struct Level {
+  u64* rows;
+  u32 shift, sources, step;
+  u32 worker, workers;
 
   template <class Operator> INLINE void operator()(Operator op) const {
 #pragma unroll 1
-    for (u32 step = 1; step < shape.sources; step *= 2)
-#pragma unroll 1
-      for (u32 j = 0; j < count; j += 2 * step)
-        if ((j & (shape.ways - 1)) + step < shape.sources) values[j] = op(values[j], values[j + step]);
+    for (u32 i = worker, row; (row = 2 * step * (i >> shift)) + step < sources; i += workers) {
+      u64* const left = rows + (row << shift) + (i & ((1 << shift) - 1));
+      const Vector joined = op(vector_of(left[0], 0), vector_of(left[step << shift], 0));
+      left[0] = join(joined.x, joined.y);
+    }
   }
 };
 
-// Inlined, the constants of every operator would push its callers' values out of their registers.
-OUTLINE void fold_levels(Levels levels, u32 operation, u32 type) { with_operator(type, operation, levels); }
-
-// Any type and operator, in loops over words that lie in local memory. A word's partial results fill
-// half a vector, or a whole one, or for 8-bit floats two, which are folded one after the other.
-OUTLINE void fold_looped(u64* words, u32 count, Shape shape, u32 operation, u32 type) {
-  const u32 widening = widening_of(type), bits = widening == 2 ? 32 : 64;
-  Vector values[2 * WAYS];
-#pragma unroll 1
-  for (u32 shift = 0; shift < 64; shift += bits) {
-#pragma unroll 1
-    for (u32 j = 0; j < count; j++) values[j] = widening ? widen_four(type, words[j] >> shift) : vector_of(words[j], 0);
-    fold_levels(Levels{values, count, shape}, operation, type);
-#pragma unroll 1
-    for (u32 j = 0; j < count; j += shape.ways) {
-      const Vector v = with_one_nan(shape.divisor ? averaged(values[j], shape.divisor, type) : values[j], type);
-      const u64 result = widening ? narrow_four(type, v) : join(v.x, v.y), place = ~0ull >> (64 - bits) << shift;
-      words[j] = (words[j] & ~place) | result << shift;
-    }
-  }
-}
+OUTLINE void fold_level(Level level, u32 type, u32 operation) { with_operator(type, operation, level); }
 
 // What training spends its time on, sums and averages of three float types, stays in registers.
 template <class Format, u32 WORDS> INLINE void sum_unrolled(u64 (&words)[WORDS], Shape shape) {
@@ -74,7 +86,6 @@ template <u32 WORDS> INLINE void sum_unrolled(u64 (&words)[WORDS], Shape shape, 
   else sum_unrolled<Float16>(words, shape);
 }
 
-INLINE bool is_unrolled(u32 divisor, u32 type, u32 operation) {
-  const bool scales_exactly = (divisor & (divisor - 1)) == 0;
-  return (type == FLOAT32 || type == BFLOAT16 || type == FLOAT16) && (operation == SUM || operation == AVG) && scales_exactly;
+INLINE bool is_unrolled(Shape shape, u32 type, u32 operation) {
+  return (type == FLOAT32 || type == BFLOAT16 || type == FLOAT16) && (operation == SUM || operation == AVG) && shape.scales_exactly();
 }

@@ -7,7 +7,11 @@ static const u32 ONE_SHOT_THREADS = 1024u;
 static const u32 TWO_SHOT_THREADS = 512u;
 static const u32 BLOCK_TEAMS = 2u;
 static const u32 WAYS = 8u;
+static const u32 FLAT_WAYS = 16u;
+static const u32 ONE_SHOT_RANKS = 128u;
+static const u32 STAGE_WORDS = 4096u;
 static const u32 ONE_SHOT_BLOCKS = 32u;
+static const u32 GROUP_COLLECTIVES = 120u;
 static const u32 GROUP_OPERATIONS = 64u;
 static const u32 HISTORY = 256u;
 static const u32 MAILBOX_REVOKED = 0u;
@@ -20,6 +24,7 @@ static const u32 QUEUE_CREDIT = 128u;
 static const u32 QUEUE_OVERFLOW_RING = 136u;
 static const u32 QUEUE_OVERFLOW_RUN = 144u;
 static const u32 QUEUE_PROXIED_SLOTS = 152u;
+static const u32 QUEUE_FACTORS = 160u;
 static const u32 CELL_HEADER_BYTES = 128u;
 static const u32 HEADER_BYTES = 64u;
 static const u32 BLANK = 4294967295u;
@@ -33,6 +38,8 @@ static const u32 SEQUENCES = 5u;
 static const u32 COUNTED = 1u;
 static const u32 STREAMING = 2u;
 static const u32 FOLDS = 4u;
+static const u32 READS_BLOCKS = 1u;
+static const u32 WRITES_BLOCKS = 2u;
 static const u32 ZERO_COPY = 8u;
 static const u32 ZERO_COPY_OUTPUT = 16u;
 static const u32 PROXIED = 32u;
@@ -109,7 +116,7 @@ struct State {
   u32 calls;
   u32 blocks_done;
   u32 arrivals;
-  u32 latest_one_shot;
+  u32 unused;
   u32 put_blocks_done;
   u32 journaled;
   u64 started;
@@ -119,9 +126,10 @@ struct State {
   u32 is_awaited_to_the_end;
   Timed recent[16];
   u32 zero[4];
-  u32 one_shots[32];
+  u64 turns[32];
+  u32 meeting_calls[32];
 };
-static_assert(sizeof(State) == 720, "State");
+static_assert(sizeof(State) == 976, "State");
 struct Status {
   u32 stop;
   u32 release;
@@ -151,11 +159,10 @@ static_assert(sizeof(TurnBarrier) == 512, "TurnBarrier");
 struct Reduction {
   u64 scalar;
   u64 scalar_at;
-  u64 element_bytes;
   u32 data_type;
   u32 operation;
 };
-static_assert(sizeof(Reduction) == 32, "Reduction");
+static_assert(sizeof(Reduction) == 24, "Reduction");
 struct Operand {
   u32 index;
   u32 from;
@@ -205,7 +212,7 @@ struct Collective {
   u32 scratch_units;
   u32 program_stride;
 };
-static_assert(sizeof(Collective) == 440, "Collective");
+static_assert(sizeof(Collective) == 432, "Collective");
 struct Block {
   u64 offset;
   u64 size;
@@ -214,13 +221,18 @@ static_assert(sizeof(Block) == 16, "Block");
 struct FlatCollective {
   Collective collective;
 };
-static_assert(sizeof(FlatCollective) == 440, "FlatCollective");
+static_assert(sizeof(FlatCollective) == 432, "FlatCollective");
 struct GeneralCollective {
   Collective collective;
   u64 table;
   Block blocks[16];
 };
-static_assert(sizeof(GeneralCollective) == 704, "GeneralCollective");
+static_assert(sizeof(GeneralCollective) == 696, "GeneralCollective");
+struct Ring {
+  u32 buffer_bytes;
+  u32 lanes;
+};
+static_assert(sizeof(Ring) == 8, "Ring");
 struct OneShot {
   Context context;
   Reduction reduction;
@@ -234,10 +246,44 @@ struct OneShot {
   u32 sends;
   u32 receives;
   u32 block_words;
-  u32 buffer_bytes;
-  u32 unused;
+  Ring ring;
 };
-static_assert(sizeof(OneShot) == 288, "OneShot");
+static_assert(sizeof(OneShot) == 280, "OneShot");
+struct SmallCall {
+  u64 input;
+  u64 output;
+  u32 bytes;
+  u16 block_words;
+  u16 first_meeting;
+  u16 kind;
+  u8 data_type;
+  u8 operation;
+  u8 root;
+  u8 sends;
+  u8 receives;
+  u8 flags;
+};
+static_assert(sizeof(SmallCall) == 32, "SmallCall");
+struct SmallCalls {
+  Context context;
+  u64 scalar;
+  u64 scalar_at;
+  Ring ring;
+  u32 packets;
+  u16 meetings;
+  u16 count;
+};
+static_assert(sizeof(SmallCalls) == 96, "SmallCalls");
+struct GeneralOneShot {
+  SmallCalls shared;
+  SmallCall call;
+};
+static_assert(sizeof(GeneralOneShot) == 128, "GeneralOneShot");
+struct OneShotGroup {
+  SmallCalls shared;
+  SmallCall calls[120];
+};
+static_assert(sizeof(OneShotGroup) == 3936, "OneShotGroup");
 struct TwoShot {
   OneShot one_shot;
   u32 input_bytes;
@@ -247,7 +293,7 @@ struct TwoShot {
   u32 plain_output;
   u32 tile_bytes;
 };
-static_assert(sizeof(TwoShot) == 312, "TwoShot");
+static_assert(sizeof(TwoShot) == 304, "TwoShot");
 struct PointToPoint {
   u64 buffer;
   u64 bytes;

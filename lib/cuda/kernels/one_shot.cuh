@@ -1,4 +1,4 @@
-// The kernel for small collectives among up to eight ranks: one hop, and no fence.
+// The kernel for small collectives among up to eight ranks that move data or are plain float sums: one hop, and no fence.
 //
 // Data travels in packets that carry a flag in every eight bytes, so its arrival needs no header
 // after it.
@@ -6,51 +6,49 @@
 // A lone warp runs about 300 instructions a microsecond, so their number is what a call costs. The
 // code is specialised for 2, 4 and 8 ranks, and for one word per thread and peer or for as many as fit.
 
+// The word at `offset` in a block of the buffers that has `bytes`.
+INLINE u64 read_word(u64 block, u32 bytes, u32 offset) {
+  const u64 address = block + offset;
+  return bytes - offset >= 8 && address % 8 == 0 ? *(const u64*)address : load_bytes(address, least(8u, bytes - offset));
+}
+
+INLINE void write_word(u64 block, u32 bytes, u32 offset, u64 word) {
+  const u64 address = block + offset;
+  if (bytes - offset >= 8 && address % 8 == 0) *(u64*)address = word;
+  else store_bytes(address, least(8u, bytes - offset), word);
+}
+
 struct OneShotMover {
+  typedef Meeting<OneCall> Met;
   const OneShot& args;
-  const Meeting& meeting;
 
   // The bytes of each block of the buffers that this thread block moves.
   INLINE u32 start() const { return 8 * block_index() * args.block_words; }
   INLINE u32 end() const { return least(args.bytes, start() + 8 * args.block_words); }
   INLINE bool is_shallow() const { return args.block_words <= block_threads(); }
 
-  // Bytes of the word at `offset` in a block of the buffers.
-  INLINE u32 bytes_at(u32 offset) const { return least(8u, args.bytes - offset); }
-
-  INLINE u64 read(u64 block, u32 offset) const {
-    const u64 address = block + offset;
-    return bytes_at(offset) == 8 && address % 8 == 0 ? *(const u64*)address : load_bytes(address, bytes_at(offset));
-  }
-
-  INLINE void write(u64 block, u32 offset, u64 word) const {
-    const u64 address = block + offset;
-    if (bytes_at(offset) == 8 && address % 8 == 0) *(u64*)address = word;
-    else store_bytes(address, bytes_at(offset), word);
-  }
-
   // Runs its arguments for DEPTH words of each of RANKS ranks. Two ranks both put themselves first,
-  // which saves registers and changes no result, since every operator commutes.
+  // which saves registers and changes no result, since a sum commutes.
 #define EACH(...)                                                                                        \
   _Pragma("unroll") for (u32 level = 0; level < DEPTH; level++)                                          \
   _Pragma("unroll") for (u32 slot = 0; slot < RANKS; slot++) {                                           \
     const u32 j = level * RANKS + slot, rank = RANKS == 2 ? slot ^ args.context.rank : slot;             \
     const u32 word = level * block_threads() + thread_index(), offset = start() + 8 * word;              \
-    const u32 packet_at = meeting.buffer + 2 * HEADER_BYTES + 16 * word;                                 \
+    const u32 packet_at = meeting.packet_at(word);                                                       \
     const bool exists = offset < end(), is_peer = RANKS == 2 ? slot == 1 : rank != args.context.rank;    \
     (void)packet_at, (void)is_peer, (void)j;                                                             \
     __VA_ARGS__;                                                                                         \
   }
 
-  template <u32 RANKS, u32 DEPTH> INLINE void send(u64 (&words)[WAYS], bool failed) const {
+  template <u32 RANKS, u32 DEPTH> INLINE void send(const Met& meeting, u64 (&words)[WAYS], bool failed) const {
     EACH(words[j] = slot > 0 && !args.input_stride ? words[j - slot]
-                    : exists && args.sends && rank < args.context.ranks ? read(args.input + rank * args.input_stride, offset) : 0)
+                    : exists && args.sends && rank < args.context.ranks ? read_word(args.input + rank * args.input_stride, args.bytes, offset) : 0)
     EACH(if (exists && is_peer && !failed && (args.sends >> rank & 1))
-           store128(args.endpoints[rank].outbox + packet_at, packet(u32(words[j]), u32(words[j] >> 32), meeting.flag)))
+           store128(args.endpoints[rank].outbox + packet_at, packet(u32(words[j]), u32(words[j] >> 32), meeting.flag())))
   }
 
   // False if told to stop.
-  template <u32 RANKS, u32 DEPTH> INLINE bool receive(const u64 (&own)[WAYS]) const {
+  template <u32 RANKS, u32 DEPTH> INLINE bool receive(const Met& meeting, const u64 (&own)[WAYS]) const {
     u64 words[RANKS * DEPTH];
     u32 missing = 0;
     EACH(words[j] = own[j], missing |= u32(exists && is_peer && (args.receives >> rank & 1)) << j)
@@ -58,12 +56,12 @@ struct OneShotMover {
     while (missing) {
       Vector v[RANKS * DEPTH] = {};
       EACH(if (exists && is_peer && (missing >> j & 1)) v[j] = load128(args.endpoints[rank].inbox + packet_at))
-      EACH(if (exists && is_peer && has_arrived(v[j], meeting.flag)) words[j] = join(v[j].x, v[j].z), missing &= ~(1u << j); (void)rank)
+      EACH(if (exists && is_peer && has_arrived(v[j], meeting.flag())) words[j] = join(v[j].x, v[j].z), missing &= ~(1u << j); (void)rank)
       if (missing && spin_wait.is_stopped(args.context)) return false;
     }
     const bool folds = args.context.flags & FOLDS;
-    if (folds) fold_words(words, Shape{args.context.ranks, RANKS, args.reduction.operation == AVG ? args.context.ranks : 0}, args.reduction.data_type, args.reduction.operation);
-    EACH(if (exists && (folds ? slot == 0 : args.receives >> rank & 1)) write(args.output + rank * args.output_stride, offset, words[j]))
+    if (folds) sum_unrolled(words, Shape{args.context.ranks, RANKS, args.reduction.operation == AVG ? args.context.ranks : 0}, args.reduction.data_type);
+    EACH(if (exists && (folds ? slot == 0 : args.receives >> rank & 1)) write_word(args.output + rank * args.output_stride, args.bytes, offset, words[j]))
     return true;
   }
 
@@ -73,18 +71,18 @@ struct OneShotMover {
    : is_shallow() ? method<2, 1>(__VA_ARGS__) : method<2, 4>(__VA_ARGS__))
 
   // The warp that greets has data to move only in a full block.
-  INLINE bool run(bool failed) const {
+  INLINE bool run(const Met& meeting, bool failed) const {
     const bool moves = thread_index() < args.block_words;
     u64 words[WAYS] = {};
     if (!failed) meeting.greet();
-    if (moves) SPECIALISED(send, words, failed);
+    if (moves) SPECIALISED(send, meeting, words, failed);
     if (failed || !meeting.await_greeting()) return false;
-    return !moves || SPECIALISED(receive, words);
+    return !moves || SPECIALISED(receive, meeting, words);
   }
 
-  INLINE u32 bytes_to(u32 peer) const { return (args.sends >> peer & 1) * args.bytes; }
+  INLINE u32 bytes_to(u32 peer) const { return (args.sends >> peer % WAYS & 1) * args.bytes; }
 
-  INLINE void spoil_output() const {
+  INLINE void spoil_output(u32) const {
 #pragma unroll 1
     for (u32 rank = 0; rank < args.context.ranks; rank++)
       if ((args.receives >> rank & 1) && start() < end())
@@ -95,4 +93,6 @@ struct OneShotMover {
 #undef EACH
 #undef SPECIALISED
 
-extern "C" __global__ void __launch_bounds__(ONE_SHOT_THREADS, 1) allfold_one_shot(const OneShot args) { meet<OneShotMover>(args, args); }
+extern "C" __global__ void __launch_bounds__(ONE_SHOT_THREADS, 1) allfold_one_shot(const OneShot args) {
+  meet(OneShotMover{args}, args.context, args.endpoints, args.ring, numbered(args.fingerprint, 0));
+}

@@ -86,6 +86,14 @@ template <class Word> struct FloatExtreme {
   }
 };
 
+#if __CUDA_ARCH__ >= 800
+template <> INLINE u32 FloatExtreme<u32>::operator()(u32 a, u32 b) const {
+  float lesser;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(lesser) : "f"(from_bits(a ^ flip)), "f"(from_bits(b ^ flip)));
+  return bits_of(lesser) ^ flip;
+}
+#endif
+
 template <class Operator> struct OnWords {
   Operator op;
   INLINE Vector operator()(Vector a, Vector b) const { return Vector{op(a.x, b.x), op(a.y, b.y), op(a.z, b.z), op(a.w, b.w)}; }
@@ -138,15 +146,37 @@ struct Multiplication {
   template <class Operator> INLINE void operator()(Operator op) const { values = op(values, factors); }
 };
 
-// The multiplier, as a word full of partial results.
-INLINE u64 factor_of(const Reduction& reduction) {
-  const u32 type = reduction.data_type, bytes = u32(reduction.element_bytes);
-  u64 word = (reduction.scalar_at ? load_bytes(reduction.scalar_at, bytes) : reduction.scalar) & ~0ull >> (64 - 8 * bytes);
-  if (widening_of(type)) word = widen_four(type, word).x;
+// A word full of copies of its lowest `bits`.
+INLINE u64 repeated(u64 word, u32 bits) {
 #pragma unroll 1
-  for (u32 bits = 8 * bytes << widening_of(type); bits < 64; bits *= 2) word |= word << bits;
+  for (; bits < 64; bits *= 2) word |= word << bits;
   return word;
 }
+
+// The multiplier, as a word full of partial results.
+OUTLINE u64 factor_of(Reduction reduction) {
+  const u32 type = reduction.data_type, bytes = size_of(type);
+  const u64 word = (reduction.scalar_at ? load_bytes(reduction.scalar_at, bytes) : reduction.scalar) & ~0ull >> (64 - 8 * bytes);
+  return widening_of(type) ? repeated(widen_four(type, word).x, 32) : repeated(word, 8 * bytes);
+}
+
+// A word full of the element that leaves every other as it is. For sums of floats that is -0.
+OUTLINE u64 identity_of(u32 type, u32 operation) {
+  const u32 bits = 8 * size_of(type);
+  const u64 sign = 1ull << 63, flip = operation == MAX ? ~0ull : 0;
+  const bool picks = operation == MAX || operation == MIN;
+  u64 top;
+  if (is_float(type)) {
+    const u64 largest = u64(type == FLOAT64 ? 0x7FF0 : type == FLOAT8E4M3 ? 0x7E00 : type == FLOAT32 || type == BFLOAT16 ? 0x7F80 : 0x7C00) << 48;
+    top = picks ? largest | (flip & sign) : operation != PROD ? sign : type == FLOAT8E4M3 ? 0x38ull << 56 : largest & ~(sign >> 1);
+  } else {
+    top = picks ? ~flip ^ (is_signed(type) ? sign : 0) : operation == PROD ? sign >> (bits - 1) : operation == BIT_AND ? ~0ull : 0;
+  }
+  return repeated(top >> (64 - bits), bits);
+}
+
+// The multiplier that stands in for a rank that is not there.
+INLINE u64 neutral_factor(u32 type) { return identity_of(widening_of(type) ? u32(FLOAT32) : type, PROD); }
 
 // `factor` is such a word.
 OUTLINE Vector multiplied(Vector values, u64 factor, u32 type) {
@@ -164,7 +194,7 @@ template <class Word, class Divide> INLINE Word quotient(Word value, u32 bits, b
 
 struct Division {
   u32 divisor;
-  template <class Word> INLINE Word operator()(Word value) const { return value / divisor; }
+  template <class Word> INLINE Word operator()(Word value) const { return divisor & (divisor - 1) ? value / divisor : value >> highest_bit(divisor); }
 };
 
 // Exact for values and divisors of up to 16 bits, if `inverse` is (2^32 - 1) / divisor.
@@ -186,7 +216,7 @@ OUTLINE u64 averaged(u64 sums, u32 ranks, u32 type) {
   if (is_float(type)) return join(bits_of(divide(from_bits(u32(sums)), float(ranks))), bits_of(divide(from_bits(u32(sums >> 32)), float(ranks))));
   if (size_of(type) == 8) return quotient(sums, 64, is_signed(type), Division{ranks});
   if (size_of(type) == 4) return quotients<32>(sums, is_signed(type), Division{ranks});
-  const ShortDivision divide = {~0u / ranks};
+  const ShortDivision divide = {Division{ranks}(~0u)};
   return size_of(type) == 2 ? quotients<16>(sums, is_signed(type), divide) : quotients<8>(sums, is_signed(type), divide);
 }
 

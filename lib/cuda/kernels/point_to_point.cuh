@@ -102,7 +102,7 @@ template <class List> struct Item {
   }
 
   INLINE bool is_stopped() {
-    if (spin_wait.polls % SpinWait::POLLS == SpinWait::POLLS - 1) {
+    if (spin_wait.is_due()) {
       store32(FIELD(PeerStatus, peer_status(args.context, peer), launches[sequence()]), args.serial);
       stopwatch.waiting = now();
       if (!stopwatch.start) stopwatch.start = stopwatch.waiting;

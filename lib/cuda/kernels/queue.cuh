@@ -61,6 +61,9 @@ struct Queue {
     return (pair & ~63ull) + ((messages % 2) << (pair % 64));
   }
 
+  // Where the sender's multiplier for the next slot is.
+  INLINE u64 factor(bool sends) const { return (sends ? endpoint.outbox : endpoint.inbox) + control + QUEUE_FACTORS + messages % 2 * 8; }
+
   INLINE u32 unread() const { return messages - load32(endpoint.inbox + control + QUEUE_CREDIT); }
 
   // Whether the peer gets all that was posted, however this process ends. Only a proxy can still be holding any of it.

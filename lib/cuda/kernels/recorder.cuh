@@ -21,10 +21,10 @@ INLINE void journal(const Context& context, Fingerprint call, u64 start, u64 end
 
 INLINE bool is_for_the_journal(const Context& context, u64 start, u64 end) { return end - start >= TIMED_FROM || (context.flags & TIMES_EVERY_CALL); }
 
-// One thread calls this as a collective ends well.
-INLINE void record_collective(const Context& context, Fingerprint call, u64 start) {
-  const u64 end = now(), timed = FIELD(State, context.state, recent[call.z % RECENT]);
-  store128(timed, call), store128(timed + 16, vector_of(start, end));
+// One thread calls this as a collective ends well. Of those that end together, only the last RECENT are recent.
+INLINE void record_collective(const Context& context, Fingerprint call, u64 start, u64 end, bool is_recent = true) {
+  const u64 timed = FIELD(State, context.state, recent[call.z % RECENT]);
+  if (is_recent) store128(timed, call), store128(timed + 16, vector_of(start, end));
   if (!is_for_the_journal(context, start, end)) return;
   const Vector awaited = load128(FIELD(State, context.state, awaited_at));
   const u64 seen = join(awaited.x, awaited.y);

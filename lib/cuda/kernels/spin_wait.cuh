@@ -41,6 +41,9 @@ struct SpinWait {
 
   INLINE SpinWait() : polls(0), record(0) {}
 
+  // Whether the next poll that finds nothing looks at host memory.
+  INLINE bool is_due() const { return polls % POLLS == POLLS - 1; }
+
   // Call after each poll that found nothing.
   INLINE bool is_stopped(const Context& context) {
     if (++polls % POLLS != 0 || load32(FIELD(Status, context.status, stop)) == 0) return false;
@@ -50,7 +53,7 @@ struct SpinWait {
 
   // The same, and says for whom and in which call. Other threads share the record, so it is renewed.
   INLINE bool is_stopped(const Context& context, u32 peer, u32 sequence, Fingerprint call) {
-    if (polls % POLLS == POLLS - 1) {
+    if (is_due()) {
       if (record && record != wait_record(context, peer, sequence)) withdraw(record);
       publish(record = wait_record(context, peer, sequence), call);
       if (sequence == SEQUENCE_COLLECTIVE) note_awaited(context, peer, false);

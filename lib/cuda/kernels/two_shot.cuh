@@ -40,7 +40,7 @@ template <u32 RANKS> struct Tile {
   static const u32 ROWS = WAYS / RANKS, BYTES = ROWS * ROW_BYTES;
   const TwoShot& two_shot;
   const OneShot& args;
-  const Meeting& meeting;
+  const Meeting<OneCall>& meeting;
   u32 at;      // In a share.
   u32 buffer;  // In a mailbox.
   Vector v[WAYS];
@@ -130,14 +130,28 @@ template <u32 RANKS> struct Tile {
     EACH(peers(), store128(args.endpoints[rank].outbox + buffer + down, without_blanks(v[j])))
   }
 
-  INLINE bool fold() {
-    const u32 ranks = args.context.ranks;
+  // Leaves each row's result in its first vector.
+  INLINE void combine(const u64* factors) {
+    const u32 ranks = args.context.ranks, type = args.reduction.data_type, operation = args.reduction.operation;
+    const Shape shape = {ranks, RANKS, operation == AVG ? ranks : 0};
+    if (is_unrolled(shape, type, operation)) {
+      u64 words[2 * WAYS];
+      EACH(~0u, words[2 * row * RANKS + rank] = join(v[j].x, v[j].y), words[(2 * row + 1) * RANKS + rank] = join(v[j].z, v[j].w))
+      sum_unrolled(words, shape, type);
+      EACH(1, v[j] = vector_of(words[2 * row * RANKS], words[(2 * row + 1) * RANKS]))
+    } else {
+      Vector spilled[WAYS];
+      EACH(~0u, spilled[j] = v[j])
+      fold_spilled_floats(spilled, shape, type, operation, factors);
+      EACH(1, v[j] = spilled[j])
+    }
+  }
+
+  INLINE bool fold(const u64* factors) {
     read(own());
     if (!receive(peers())) return false;
-    u64 words[2 * WAYS];
-    EACH(~0u, words[2 * row * RANKS + rank] = join(v[j].x, v[j].y), words[(2 * row + 1) * RANKS + rank] = join(v[j].z, v[j].w))
-    fold_words(words, Shape{ranks, RANKS, args.reduction.operation == AVG ? ranks : 0}, args.reduction.data_type, args.reduction.operation);
-    EACH(~0u, v[j] = vector_of(words[2 * row * RANKS], words[(2 * row + 1) * RANKS]))
+    combine(factors);
+    EACH(~0u, v[j] = v[row * RANKS])
     EACH(args.sends & peers(), store128(args.endpoints[rank].outbox + (buffer + 8 * args.block_words) + down, v[j]))
     write(args.sends & own());
     blank(peers());
@@ -158,41 +172,46 @@ template <u32 RANKS> struct Tile {
 // The blocks take a share's tiles in turn. The last few have edges, and a block that had only those would
 // wait alone for all of its instructions to be fetched, which adds a third to a call.
 struct TwoShotMover {
+  typedef Meeting<OneCall> Met;
   const TwoShot& two_shot;
-  const Meeting& meeting;
+  u64* factors;  // By rank.
 
-  template <u32 RANKS> INLINE Tile<RANKS> first_tile() const {
+  INLINE bool multiplies() const { return two_shot.one_shot.reduction.operation == PREMULSUM; }
+
+  template <u32 RANKS> INLINE Tile<RANKS> first_tile(const Met& meeting) const {
     const u32 warp = thread_index() / WARP, lane = thread_index() % WARP * 16;
-    const u32 buffer = two_shot.buffers + (2 * block_index() + meeting.flag % 2) * two_shot.buffer_bytes;
+    const u32 buffer = two_shot.buffers + meeting.turn.buffer * two_shot.buffer_bytes;
     const u32 at = (warp * grid_blocks() + block_index()) * Tile<RANKS>::BYTES + lane;
     return Tile<RANKS>{two_shot, two_shot.one_shot, meeting, at, buffer + warp * Tile<RANKS>::BYTES + lane, {}};
   }
 
-  template <u32 RANKS> INLINE bool run_for(bool going) const {
+  template <u32 RANKS> INLINE bool run_for(const Met& meeting, bool going) const {
 #pragma unroll 1
-    for (Tile<RANKS> tile = first_tile<RANKS>(); going && tile.exists(); tile.advance()) Tile<RANKS>(tile).scatter();
+    for (Tile<RANKS> tile = first_tile<RANKS>(meeting); going && tile.exists(); tile.advance()) Tile<RANKS>(tile).scatter();
     going = going && meeting.await_greeting();
+    if (multiplies()) going = !any_in_block(!going || !meeting.await_factor(factors));
 #pragma unroll 1
-    for (Tile<RANKS> tile = first_tile<RANKS>(); going && tile.exists(); tile.advance()) going = Tile<RANKS>(tile).fold();
+    for (Tile<RANKS> tile = first_tile<RANKS>(meeting); going && tile.exists(); tile.advance()) going = Tile<RANKS>(tile).fold(factors);
     if (!two_shot.one_shot.receives) return going;
 #if __CUDA_ARCH__ < 700
     // Here a thread that spins keeps the rest of its warp from running, so all must have sent their results.
     going = !any_in_block(!going);
 #endif
 #pragma unroll 1
-    for (Tile<RANKS> tile = first_tile<RANKS>(); going && tile.exists(); tile.advance()) going = Tile<RANKS>(tile).gather();
+    for (Tile<RANKS> tile = first_tile<RANKS>(meeting); going && tile.exists(); tile.advance()) going = Tile<RANKS>(tile).gather();
     return going;
   }
 
-  INLINE bool run(bool failed) const {
+  INLINE bool run(const Met& meeting, bool failed) const {
     if (!failed) meeting.greet();
+    if (!failed && multiplies()) meeting.offer_factor(two_shot.one_shot.reduction, factors, WAYS);
     const u32 ranks = two_shot.one_shot.context.ranks;
-    return ranks > 4 ? run_for<8>(!failed) : ranks > 2 ? run_for<4>(!failed) : run_for<2>(!failed);
+    return ranks > 4 ? run_for<8>(meeting, !failed) : ranks > 2 ? run_for<4>(meeting, !failed) : run_for<2>(meeting, !failed);
   }
 
-  INLINE u32 bytes_to(u32 peer) const { return (1 + (two_shot.one_shot.sends >> peer & 1)) * two_shot.one_shot.bytes; }
+  INLINE u32 bytes_to(u32 peer) const { return (1 + (two_shot.one_shot.sends >> peer % WAYS & 1)) * two_shot.one_shot.bytes; }
 
-  INLINE void spoil_output() const {
+  INLINE void spoil_output(u32) const {
     const OneShot& args = two_shot.one_shot;
 #pragma unroll 1
     for (u32 rank = 0; rank < args.context.ranks; rank++)
@@ -205,4 +224,8 @@ struct TwoShotMover {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(TWO_SHOT_THREADS, 1) allfold_two_shot(const TwoShot two_shot) { meet<TwoShotMover>(two_shot, two_shot.one_shot); }
+extern "C" __global__ void __launch_bounds__(TWO_SHOT_THREADS, 1) allfold_two_shot(const TwoShot two_shot) {
+  __shared__ u64 factors[WAYS];
+  const OneShot& args = two_shot.one_shot;
+  meet(TwoShotMover{two_shot, factors}, args.context, args.endpoints, args.ring, numbered(args.fingerprint, 0));
+}

@@ -9,8 +9,9 @@ use std::ops::Range;
 use allfold_plan::{Channels, KernelCost, Kernels, Kind, Limits, LinkCost, Profile};
 
 use crate::layout::{
-    BLOCK_TEAMS, CELL_HEADER_BYTES, HEADER_BYTES, LINE_BYTES, MAILBOX_QUEUES, ONE_SHOT_BLOCKS,
-    ONE_SHOT_THREADS, QUEUE_BYTES, ROW_BYTES, WAYS,
+    BLOCK_TEAMS, CELL_HEADER_BYTES, FLAT_WAYS, HEADER_BYTES, LINE_BYTES, MAILBOX_QUEUES,
+    ONE_SHOT_BLOCKS, ONE_SHOT_RANKS, ONE_SHOT_THREADS, QUEUE_BYTES, ROW_BYTES, Ring, STAGE_WORDS,
+    WAYS,
 };
 
 const KIB: u32 = 1 << 10;
@@ -59,9 +60,9 @@ pub(crate) struct Geometry {
     pub remote_channels: u32,
     /// Per channel; 0 where no plan has more than one level.
     pub scratch_bytes: u32,
-    /// 0 where the one-shot kernel is not used.
+    /// The lanes of the one-shot kernels' ring, or 0 where they are not used.
     pub one_shot_blocks: u32,
-    /// Each of the two buffers that those blocks have in the two-shot kernel.
+    /// What the two-shot kernel has for each buffer of that ring, or 0.
     pub two_shot_buffer_bytes: u32,
 }
 
@@ -130,7 +131,7 @@ impl Geometry {
                 Mode::Networked => MIB,
                 _ => 8 * MIB / channels / KIB * KIB,
             },
-            one_shot_blocks: if flat && mode == Mode::Concurrent {
+            one_shot_blocks: if ranks <= ONE_SHOT_RANKS && mode == Mode::Concurrent {
                 blocks.min(ONE_SHOT_BLOCKS)
             } else {
                 0
@@ -139,7 +140,7 @@ impl Geometry {
         };
         let spare =
             INBOX_BYTES.saturating_sub(geometry.inbox_bytes(neighbours)).min(TWO_SHOT_BYTES) as u32;
-        let buffers = 2 * geometry.one_shot_blocks * peers;
+        let buffers = if flat { 2 * geometry.one_shot_blocks * peers } else { 0 };
         geometry.two_shot_buffer_bytes = spare.checked_div(buffers).unwrap_or(0) / KIB * KIB;
         geometry
     }
@@ -176,8 +177,7 @@ impl Geometry {
             queued: Profile::HOST.queued,
             local_per_byte: per_byte,
             multicasts: false,
-            widest_fold: 2 * WAYS,
-
+            widest_fold: FLAT_WAYS,
             kernels: (self.one_shot_blocks > 0).then(|| self.kernels(maps_peers)),
         }
     }
@@ -222,16 +222,18 @@ impl Geometry {
 
     /// What one warp of the two-shot kernel moves of a share at a time.
     pub(crate) fn two_shot_tile_bytes(&self) -> usize {
-        (ROW_BYTES * WAYS / self.ranks.next_power_of_two().max(2)) as usize
+        (ROW_BYTES * WAYS / self.ranks.next_power_of_two().clamp(2, WAYS)) as usize
     }
 
     /// The eight-byte words per peer that one block of the one-shot kernel can move.
     pub(crate) fn one_shot_words(&self) -> u32 {
-        ONE_SHOT_THREADS * WAYS / self.ranks.next_power_of_two().max(2)
+        let in_all = if self.ranks <= WAYS { ONE_SHOT_THREADS * WAYS } else { STAGE_WORDS };
+        in_all / self.ranks.next_power_of_two().max(2)
     }
 
-    pub(crate) fn one_shot_buffer_bytes(&self) -> u32 {
-        2 * HEADER_BYTES + 16 * self.one_shot_words()
+    pub(crate) fn ring(&self) -> Ring {
+        let buffer_bytes = 2 * HEADER_BYTES + 16 * self.one_shot_words();
+        Ring { buffer_bytes, lanes: self.one_shot_blocks }
     }
 
     pub(crate) fn queues(&self) -> u32 {
@@ -251,7 +253,7 @@ impl Geometry {
     }
 
     pub(crate) fn vectors(&self) -> u32 {
-        self.packets() + 2 * self.one_shot_blocks * self.one_shot_buffer_bytes()
+        self.packets() + 2 * self.one_shot_blocks * self.ring().buffer_bytes
     }
 
     pub(crate) fn slots(&self) -> u32 {
@@ -328,7 +330,7 @@ mod tests {
                 let most = match mode {
                     _ if ranks <= 8 => 62 << 20,
                     Mode::Networked => 88 << 20,
-                    _ => 72 << 20,
+                    _ => 77 << 20,
                 };
                 assert!(bytes <= most, "{bytes} bytes for {geometry:?}");
                 assert!(

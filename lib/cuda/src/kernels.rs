@@ -16,25 +16,11 @@ use crate::driver::output;
 use crate::stream::Target;
 use crate::{Error, Gpu, Result, layout, lock};
 
-static BASELINE: &[u8] = include_bytes!("../kernels/baseline.ptx");
-/// By ascending architecture. Only releases have any.
+/// All are packed with Brotli, since a wheel holds them three times.
+static BASELINE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/baseline.br"));
+/// By ascending architecture. A plain `cargo build` has none.
 static MACHINE_CODE: &[(i32, &[u8])] = include!(concat!(env!("OUT_DIR"), "/machine_code.rs"));
 static LOADED: PerProcess<Mutex<Vec<Weak<Kernels>>>> = PerProcess::new();
-
-const NAMES: [&CStr; 12] = [
-    c"allfold_collective",
-    c"allfold_one_shot",
-    c"allfold_two_shot",
-    c"allfold_point_to_point",
-    c"allfold_gate",
-    c"allfold_probe",
-    c"allfold_long_point_to_point",
-    c"allfold_general_collective",
-    c"allfold_put",
-    c"allfold_signal_wait",
-    c"allfold_clock",
-    c"allfold_flat_collective",
-];
 
 /// The one argument of a kernel.
 pub(crate) trait Arguments: Pod {
@@ -42,51 +28,37 @@ pub(crate) trait Arguments: Pod {
     const KERNEL: usize;
     /// Whether the kernel waits for the one before it by itself, where it was built for sm_90 or
     /// later.
-    const STARTS_EARLY: bool = true;
+    const STARTS_EARLY: bool;
 }
 
-impl Arguments for layout::Collective {
-    const KERNEL: usize = 0;
-}
-impl Arguments for layout::OneShot {
-    const KERNEL: usize = 1;
-}
-impl Arguments for layout::TwoShot {
-    const KERNEL: usize = 2;
-}
-impl Arguments for layout::PointToPointGroup {
-    const KERNEL: usize = 3;
-}
-impl Arguments for layout::Gate {
-    const KERNEL: usize = 4;
-    const STARTS_EARLY: bool = false;
-}
-impl Arguments for layout::Probe {
-    const KERNEL: usize = 5;
-    const STARTS_EARLY: bool = false;
-}
-impl Arguments for layout::LongPointToPointGroup {
-    const KERNEL: usize = 6;
-}
-impl Arguments for layout::GeneralCollective {
-    const KERNEL: usize = 7;
+macro_rules! kernels {
+    ($($arguments:ident: $name:literal, starts_early: $early:literal;)*) => {
+        const NAMES: &[&CStr] = &[$($name),*];
+
+        enum Place { $($arguments),* }
+
+        $(impl Arguments for layout::$arguments {
+            const KERNEL: usize = Place::$arguments as usize;
+            const STARTS_EARLY: bool = $early;
+        })*
+    };
 }
 
-impl Arguments for layout::Put {
-    const KERNEL: usize = 8;
-}
-
-impl Arguments for layout::SignalWait {
-    const KERNEL: usize = 9;
-}
-
-impl Arguments for layout::Clock {
-    const KERNEL: usize = 10;
-    const STARTS_EARLY: bool = false;
-}
-
-impl Arguments for layout::FlatCollective {
-    const KERNEL: usize = 11;
+kernels! {
+    Collective: c"allfold_collective", starts_early: true;
+    FlatCollective: c"allfold_flat_collective", starts_early: true;
+    GeneralCollective: c"allfold_general_collective", starts_early: true;
+    OneShot: c"allfold_one_shot", starts_early: true;
+    GeneralOneShot: c"allfold_general_one_shot", starts_early: true;
+    OneShotGroup: c"allfold_one_shot_group", starts_early: true;
+    TwoShot: c"allfold_two_shot", starts_early: true;
+    PointToPointGroup: c"allfold_point_to_point", starts_early: true;
+    LongPointToPointGroup: c"allfold_long_point_to_point", starts_early: true;
+    Put: c"allfold_put", starts_early: true;
+    SignalWait: c"allfold_signal_wait", starts_early: true;
+    Gate: c"allfold_gate", starts_early: false;
+    Probe: c"allfold_probe", starts_early: false;
+    Clock: c"allfold_clock", starts_early: false;
 }
 
 pub(crate) struct Kernels {
@@ -212,7 +184,7 @@ impl Kernels {
 fn load_embedded(gpu: &Gpu) -> Result<CUmodule> {
     let ours = gpu.architecture();
     let fitting = MACHINE_CODE.iter().rev().find(|&&(sm, _)| sm / 10 == ours / 10 && sm <= ours);
-    match fitting.map(|(_, image)| load(gpu, image)) {
+    match fitting.map(|(_, packed)| load(gpu, &unpack(packed))) {
         Some(Ok(module)) => return Ok(module),
         Some(Err(error)) => tracing::info!(
             "the driver refuses our machine code for sm_{ours} ({error}), and will compile PTX"
@@ -221,7 +193,18 @@ fn load_embedded(gpu: &Gpu) -> Result<CUmodule> {
             "this build has no machine code for sm_{ours}, so the driver will compile PTX"
         ),
     }
-    load(gpu, BASELINE)
+    load(gpu, &unpack(BASELINE))
+}
+
+fn unpack(mut packed: &[u8]) -> Vec<u8> {
+    let mut image = Vec::new();
+    brotli_decompressor::BrotliDecompress(&mut packed, &mut image).expect("the build packed it");
+    image
+}
+
+/// The GPU architectures that this build has machine code for, as 90 for compute capability 9.0.
+pub fn machine_code() -> Vec<i32> {
+    MACHINE_CODE.iter().map(|&(sm, _)| sm).collect()
 }
 
 fn load(gpu: &Gpu, image: &[u8]) -> Result<CUmodule> {

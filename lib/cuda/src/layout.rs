@@ -49,15 +49,23 @@ shared! {
     const LINE_BYTES = 128;
     /// The most threads in a block of the one-shot kernel.
     const ONE_SHOT_THREADS = 1024;
-    /// The most threads in a block of the two-shot kernel.
+    /// The most threads in a block of the two-shot kernel, and of the general one-shot kernel.
     const TWO_SHOT_THREADS = 512;
     /// Teams in a full block.
     const BLOCK_TEAMS = 2;
-    /// The most ranks of the one-shot and two-shot kernels and of zero-copy, and the most sources
-    /// of a plain sum.
+    /// The most ranks of the one-shot kernel for sums, of the two-shot kernel and of zero-copy, and
+    /// the most sources of a plain sum.
     const WAYS = 8;
-    /// The most blocks of the one-shot kernel.
+    /// The most sources of the flat fold.
+    const FLAT_WAYS = 16;
+    /// The most ranks of the general one-shot kernel.
+    const ONE_SHOT_RANKS = 128;
+    /// The eight-byte words that a block of that kernel folds at a time, from all ranks together.
+    const STAGE_WORDS = 4096;
+    /// The most blocks of the one-shot kernels.
     const ONE_SHOT_BLOCKS = 32;
+    /// The most small collectives that a kernel's arguments hold.
+    const GROUP_COLLECTIVES = 120;
     /// The most sends and receives that a kernel's arguments hold. More need a table.
     const GROUP_OPERATIONS = 64;
     /// Collectives remembered in [`Status::history`].
@@ -84,6 +92,8 @@ shared! {
     /// In a mailbox that a proxy mirrors: the address of the reader's two slots for sending, plus
     /// the logarithm of their size.
     const QUEUE_PROXIED_SLOTS = 152;
+    /// The writer's multiplier for each of the two slots, where its inputs travel as they are.
+    const QUEUE_FACTORS = 160;
     /// A cell of an overflow ring holds a fingerprint, and this far behind it a slot.
     const CELL_HEADER_BYTES = 128;
     /// Eight pairs of a word and the message's number: the fingerprint, a zero-copy address, the
@@ -109,6 +119,9 @@ shared! {
     const STREAMING = 2;
     /// The one-shot kernel folds what it receives.
     const FOLDS = 4;
+    /// Beside that in a [`SmallCall`]: its input, or its output, has a block for each rank.
+    const READS_BLOCKS = 1;
+    const WRITES_BLOCKS = 2;
     /// Some of [`Collective::at_peers`] is set.
     const ZERO_COPY = 8;
     /// Peers read results from the output, so these should stay in the cache.
@@ -235,8 +248,7 @@ shared! {
         blocks_done: u32,
         /// Times that this rank has arrived at the turn barrier.
         arrivals: u32,
-        /// The number of the latest call of the one-shot or two-shot kernel.
-        latest_one_shot: u32,
+        unused: u32,
         /// Blocks of the running put that have finished.
         put_blocks_done: u32,
         /// Entries of the journal so far.
@@ -254,8 +266,11 @@ shared! {
         recent: Timed[RECENT],
         /// Always 0. The host has it copied last, to learn that a copy has ended.
         zero: u32[4],
-        /// Calls of those two kernels that each block has finished.
-        one_shots: u32[ONE_SHOT_BLOCKS],
+        /// A copy for each block of the next meeting's turn: its buffer in the ring, and in the
+        /// upper half the ring's laps.
+        turns: u64[ONE_SHOT_BLOCKS],
+        /// The number of the call that each block is in. Outside a group only the first has one.
+        meeting_calls: u32[ONE_SHOT_BLOCKS],
     }
 
     /// What kernels and the host tell each other, in mapped host memory.
@@ -304,7 +319,6 @@ shared! {
         /// The multiplier's bytes, unless `scalar_at` is its address.
         scalar: u64,
         scalar_at: u64,
-        element_bytes: u64,
         data_type: u32,
         operation: u32,
     }
@@ -403,7 +417,14 @@ shared! {
         blocks: Block[2 * WAYS],
     }
 
-    /// The arguments of the kernel for small collectives.
+    /// The buffers for packets in each mailbox, which meetings take in turn.
+    struct Ring {
+        buffer_bytes: u32,
+        /// The most meetings that a rank has under way. There are twice as many buffers.
+        lanes: u32,
+    }
+
+    /// The arguments of the kernel for small collectives that move data or are plain float sums.
     struct OneShot {
         context: Context,
         reduction: Reduction,
@@ -423,9 +444,53 @@ shared! {
         receives: u32,
         /// Eight-byte words that one thread block moves per peer.
         block_words: u32,
-        /// Bytes of packets that one thread block has room for, in each of its two buffers.
-        buffer_bytes: u32,
-        unused: u32,
+        ring: Ring,
+    }
+
+    /// A collective of the general one-shot kernel.
+    struct SmallCall {
+        input: u64,
+        output: u64,
+        /// As in [`OneShot`].
+        bytes: u32,
+        block_words: u16,
+        /// How many meetings the calls before it in the launch have.
+        first_meeting: u16,
+        /// The upper half of the fingerprint's second word.
+        kind: u16,
+        /// Bytes, unless it is a reduction.
+        data_type: u8,
+        operation: u8,
+        root: u8,
+        /// How many ranks get our input, and how many ranks' input we get: none, the root, or all.
+        sends: u8,
+        receives: u8,
+        flags: u8,
+    }
+
+    /// What the calls of a launch of the general one-shot kernel share.
+    struct SmallCalls {
+        context: Context,
+        /// As in [`Reduction`].
+        scalar: u64,
+        scalar_at: u64,
+        ring: Ring,
+        /// Where the ring starts in a mailbox.
+        packets: u32,
+        meetings: u16,
+        count: u16,
+    }
+
+    /// The arguments of the kernel for any other small collective.
+    struct GeneralOneShot {
+        shared: SmallCalls,
+        call: SmallCall,
+    }
+
+    /// The same for several, of which none reads or writes another's output.
+    struct OneShotGroup {
+        shared: SmallCalls,
+        calls: SmallCall[GROUP_COLLECTIVES],
     }
 
     /// The arguments of the kernel for float reductions of middling size.
@@ -437,7 +502,7 @@ shared! {
         input_bytes: u32,
         /// How far the buffers for vectors lie behind the packets.
         buffers: u32,
-        /// Each thread block has two of these, with the inputs first and then the results.
+        /// There is one for each buffer of the ring, with the inputs first and then the results.
         buffer_bytes: u32,
         /// How much of every share of the input, and of the output, is whole aligned vectors.
         plain_input: u32,

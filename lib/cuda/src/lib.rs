@@ -41,6 +41,7 @@ pub use cudarc;
 pub use engine::{Engine, MappedWindow, MemoryUse};
 pub use error::Error;
 pub use gpu::{Gpu, GpuInfo, Survey, survey};
+pub use kernels::machine_code;
 pub use launch::{Put, PutTarget};
 pub use memory::Allocation;
 pub use pointer::is_stream_ordered;

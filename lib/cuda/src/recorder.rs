@@ -141,7 +141,7 @@ impl Recorder {
         let (offset, before) = (reader.offset, reader.latest.collectives);
         let mut recent: Vec<_> =
             state.recent.into_iter().filter(|it| it.start != 0 && it.start <= it.end).collect();
-        recent.sort_by_key(|it| it.start);
+        recent.sort_by_key(|it| (it.start, it.fingerprint[2]));
         let time = |it: &Timed| it.start.wrapping_add(offset)..it.end.wrapping_add(offset);
         let peers = (0..self.context.ranks).map(|peer| {
             let Traffic { sent, waited } =

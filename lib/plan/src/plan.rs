@@ -186,7 +186,7 @@ pub struct Plan {
     /// Whether input may be sent by reference even in place. Output always may.
     pub zero_copy_in_place: bool,
     /// Whether any message or scratch holds partial results.
-    pub(crate) widens: bool,
+    pub widens: bool,
     /// Whether any such message may stay within a domain.
     pub(crate) maps_partials: bool,
     pub(crate) scratch: Option<Scratch>,

@@ -61,10 +61,11 @@ impl Planner {
     pub fn lowering(&mut self, call: &Call) -> Option<Lowering> {
         let Self { rank, topology, profile, choices, .. } = self;
         let index = call.kind as usize * topology.ranks() as usize + call.root() as usize;
-        // Multiplying takes a step that the kernels do not have.
-        let choices = choices.get_mut(index).filter(|_| !call.is_premultiplied())?;
+        // The kernels send inputs as they are, and the multipliers beside them.
+        let request = || Request { premultiplied: false, ..call.into() };
         choices
-            .get_or_insert_with(|| Choices::new(call.into(), *rank, topology, profile))
+            .get_mut(index)?
+            .get_or_insert_with(|| Choices::new(request(), *rank, topology, profile))
             .best(call)
     }
 

@@ -19,11 +19,14 @@ fn request(kind: Kind, rank: u32) -> Request {
 fn every_plan_that_is_lowered_is_proved_and_its_ranks_fit_together() {
     use Kind::*;
     let kinds = [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, AllToAll, Gather, Scatter];
-    for (ranks, kind) in (1..=8).flat_map(|ranks| kinds.map(|kind| (ranks, kind))) {
+    for (ranks, kind) in
+        (1..=8).chain([12, 17, 72]).flat_map(|ranks| kinds.map(|kind| (ranks, kind)))
+    {
         let topology = Topology::new(vec![0; ranks as usize]);
-        for request in (0..ranks).map(|root| request(kind, root)) {
+        let roots = (0..ranks).filter(|&root| ranks <= 8 || root == ranks - 1);
+        for request in roots.map(|root| request(kind, root)) {
             let mut kernels = Vec::new();
-            for algorithm in Algorithm::candidates(kind, &topology, 16) {
+            for algorithm in Algorithm::lowerable(kind, &topology) {
                 let plans = plans(algorithm, request, &topology);
                 for kernel in [Kernel::OneShot, Kernel::TwoShot] {
                     let Some(lowerings) = Lowering::of_all(kernel, kind, &plans) else { continue };
@@ -53,7 +56,7 @@ fn every_plan_that_is_lowered_is_proved_and_its_ranks_fit_together() {
 fn scans_and_uneven_calls_are_left_to_the_interpreter() {
     let topology = Topology::new([0; 3]);
     for kind in Kind::ALL.into_iter().filter(|kind| kind.is_scan() || kind.is_uneven()) {
-        for algorithm in Algorithm::candidates(kind, &topology, 16) {
+        for algorithm in Algorithm::lowerable(kind, &topology) {
             let plans = plans(algorithm, request(kind, 0), &topology);
             let lowered =
                 [Kernel::OneShot, Kernel::TwoShot].map(|it| Lowering::of_all(it, kind, &plans));

@@ -51,6 +51,7 @@ pub(super) fn blocks(matrix: &Matrix) -> Result<Vec<Block>> {
         // Not exact: the pinned one may have dropped the oldest Python that can build the sdist.
         block("pyproject.toml", "backend", format!("requires = [\"hatchling<={hatchling}\"]\n")),
         block("pyproject.toml", "python", format!("requires-python = \">={}\"\n", release.python)),
+        block("pyproject.toml", "compilers", compilers_table(matrix)?),
         block(
             "dist/dist-workspace.toml",
             "dist",
@@ -168,4 +169,16 @@ fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String;
         format!("|{cells}\n")
     };
     lines.iter().map(render).collect()
+}
+
+/// The wheels that make a release's machine code, by toolchain.
+fn compilers_table(matrix: &Matrix) -> Result<String> {
+    let row = |name: &String| {
+        let pins = matrix.toolchain(name)?.pins();
+        let compilers = pins.filter(|pin| pin.name.contains("nvrtc") || pin.name.contains("nvcc"));
+        let wheels: Vec<_> =
+            compilers.map(|pin| format!("{}=={}", pin.name, pin.version)).collect();
+        Ok(format!("{name:?} = {wheels:?}\n"))
+    };
+    matrix.release.cubins.keys().map(row).collect()
 }

@@ -66,7 +66,7 @@ pub(super) fn for_architecture(
     .arg(format!("--profile={PROFILE}"))
     .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
     .env("CARGO_ZIGBUILD_ZIG_PATH", &zig)
-    .env("ALLFOLD_KERNEL_IMAGES", cubins);
+    .env(stage::KERNEL_IMAGES, cubins);
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PROFILE_")

@@ -57,7 +57,7 @@ pub(crate) fn run(checkout: &Checkout, options: &Options) -> Result<()> {
     let work = checkout.build_folder().join("pack");
     shell.remove_path(&work)?;
     let finished = shell.create_dir(work.join("finished"))?;
-    let cubins = kernels::build_release(checkout)?;
+    let cubins = kernels::build_release(checkout, None)?;
     let shared = work.join("share");
     // The manual comes from the command, so this machine's build is needed whatever is asked for.
     let native = compile::for_architecture(checkout, compile::HOST, &cubins, &shared)?;

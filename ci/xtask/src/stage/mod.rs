@@ -7,6 +7,7 @@ mod sbom;
 pub(crate) mod share;
 mod static_library;
 
+use std::env;
 use std::ffi::OsString;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -16,7 +17,10 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::checkout::Checkout;
 use crate::elf::Linkage;
+use crate::kernels;
 
+/// Names the folder of machine code that a build embeds. If it is empty, there is none.
+pub(crate) const KERNEL_IMAGES: &str = "ALLFOLD_KERNEL_IMAGES";
 pub(crate) const SONAME: &str = "libnccl.so.2";
 pub(crate) const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 
@@ -27,6 +31,9 @@ pub(crate) struct Options {
     /// Lay it out as the wheel's package folder: with the extension module, and without links.
     #[arg(long)]
     wheel: bool,
+    /// A folder with one for each CUDA toolchain of a release, which are then not installed.
+    #[arg(long, value_name = "FOLDER")]
+    compilers: Option<PathBuf>,
 }
 
 /// The output of one `cargo build`.
@@ -62,6 +69,15 @@ pub(crate) fn run(checkout: &Checkout, options: &Options) -> Result<()> {
     ensure!(is_free, "{} is in use: name a new or empty folder", prefix.display());
 
     let (shell, folder) = (checkout.shell()?, checkout.build_folder());
+    if env::var_os(KERNEL_IMAGES).is_none() {
+        match kernels::build_release(checkout, options.compilers.as_deref()) {
+            Ok(images) => shell.set_var(KERNEL_IMAGES, images),
+            Err(error) => eprintln!(
+                "warning: this build gets no GPU machine code, so its first start on a GPU and its \
+                 small calls there will be slower: {error:#}"
+            ),
+        }
+    }
     let packages = packages(&shell, options.wheel);
     let selection = &packages;
     cmd!(shell, "cargo build --release --locked {selection...} --target-dir {folder}").run()?;

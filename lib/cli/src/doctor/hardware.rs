@@ -21,12 +21,22 @@ pub(super) fn examine(survey: &Survey, findings: &mut Findings) {
     );
     driver(&survey.driver, has_nvidia_driver(), findings);
     findings.topic("gpus", survey.gpus.clone(), json!(survey.gpus));
+    kernels(&survey.machine_code, findings);
     network(&survey.interfaces, findings);
     rdma(&survey.rdma_ports, &survey.rdma_choice, findings);
     findings.topic("topology", survey.topology.clone(), json!(survey.topology));
     plugin(survey.plugin.as_ref(), findings);
     let per_link = (!survey.rdma_ports.is_empty()).then_some(survey.locked_bytes_per_link as u64);
     locked_memory(survey.locked_memory_limit, per_link, findings);
+}
+
+fn kernels(machine_code: &[i32], findings: &mut Findings) {
+    let names: Vec<_> = machine_code.iter().map(i32::to_string).collect();
+    let line = match names.is_empty() {
+        true => "PTX alone, which the driver compiles at the first start".into(),
+        false => format!("machine code for sm {}, and PTX for other GPUs", names.join(", ")),
+    };
+    findings.topic("kernels", [line], json!(machine_code));
 }
 
 /// Whether either half of NVIDIA's driver is here, in working order or not.

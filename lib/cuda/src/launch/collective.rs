@@ -2,17 +2,17 @@
 
 use std::mem::offset_of;
 
-use allfold_fold::{DataType, Operator};
+use allfold_fold::Operator;
 use allfold_plan::{Call, Fingerprint, Kind, Memory};
 use bytemuck::Zeroable;
 
 use super::cut::{Cut, Dealing};
 use super::planning::Planning;
-use super::{Demand, Launcher, reduction_of};
+use super::{Demand, Launcher, is_plain_sum, reduction_of};
 use crate::Result;
 use crate::layout::{
-    Collective, FlatCollective, GeneralCollective, SEQUENCE_COLLECTIVE, TEAM_THREADS, TurnBarrier,
-    UNEVEN, WAYS, ZERO_COPY, ZERO_COPY_OUTPUT,
+    Collective, FLAT_WAYS, FlatCollective, GeneralCollective, SEQUENCE_COLLECTIVE, TEAM_THREADS,
+    TurnBarrier, UNEVEN, WAYS, ZERO_COPY, ZERO_COPY_OUTPUT,
 };
 use crate::status::words_of;
 use crate::stream::Target;
@@ -21,14 +21,6 @@ use crate::stream::Target;
 /// earns that back.
 const MULTICAST_BUFFER_BYTES: usize = 2 << 20;
 
-/// Whether the kernel for sums can take a reduction, if its plan suits that too.
-fn is_plain_sum(call: &Call, ranks: u32) -> bool {
-    // It divides by multiplying, which gives the same bits only for a power of two.
-    let scales_exactly = call.operator == Operator::Avg && ranks.is_power_of_two();
-    (call.operator == Operator::Sum || scales_exactly)
-        && matches!(call.data_type, DataType::Float32 | DataType::Bfloat16 | DataType::Float16)
-}
-
 impl Launcher {
     /// # Safety
     /// As for [`Self::launch`].
@@ -36,11 +28,22 @@ impl Launcher {
         let (rig, geometry) = (&self.rig, self.rig.geometry);
         let (rank, ranks) = (rig.context.rank, rig.context.ranks);
         let deal;
+        let mut planned = *call;
         // SAFETY: the caller's promise.
         let cut_by = |dealing| unsafe { Cut::new(call, dealing, rank, &geometry) };
         let (plans, cut) = match &mut self.planning {
             Planning::OneHost(planners) => {
-                let plan = planners[call.kind as usize].plan(call);
+                let planner = &mut planners[call.kind as usize];
+                // Where one fold takes all inputs, they travel as in a sum, and it multiplies them.
+                let sum = Call { operator: Operator::Sum, ..*call };
+                if call.is_premultiplied()
+                    && matches!(call.kind, Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter)
+                    && ranks <= FLAT_WAYS
+                    && !planner.plan(&sum).widens
+                {
+                    planned = sum;
+                }
+                let plan = planner.plan(&planned);
                 (std::slice::from_ref(plan), cut_by(Dealing::BySize(plan)))
             }
             Planning::Networked(networked) => {
@@ -89,7 +92,7 @@ impl Launcher {
         let admit = || rig.admission.admit(target, Demand::Collective(blocks));
         let admitted = turn_barrier.is_none().then(admit).transpose()?;
         self.order.before(rig, SEQUENCE_COLLECTIVE, target)?;
-        let program = self.programs.place(&rig.gpu, plans, call, multicasts, target)?;
+        let program = self.programs.place(&rig.gpu, plans, &planned, multicasts, target)?;
         let mut arguments = Collective {
             context,
             reduction: reduction_of(call),
@@ -124,10 +127,11 @@ impl Launcher {
         let is_skewed =
             ranks == 2 && call.kind != Kind::AllReduce && !buffers[1].is_multiple_of(16);
         let sources = program.alike_sources.filter(|_| !uneven);
-        let sums = sources.is_some_and(|it| {
+        let shares_factors = planned.operator != call.operator;
+        let sums = sources.filter(|_| !shares_factors).is_some_and(|it| {
             it == 0 || it <= WAYS && is_plain_sum(call, folded_ranks) && !is_skewed
         });
-        let is_flat = sources.is_some_and(|it| it <= 2 * WAYS);
+        let is_flat = sources.is_some_and(|it| it <= FLAT_WAYS);
         let mut launch = |collective: Collective| {
             if sums {
                 // SAFETY: the caller's promise.

@@ -1,6 +1,7 @@
 //! Launching a group of calls, which may span communicators and streams.
 //!
-//! A communicator's collectives go first, in order, then all its sends and receives as one launch.
+//! A communicator's collectives go first, in order, with runs of small ones as one launch. Then all
+//! its sends and receives are one launch.
 //! Where that launch serves several streams, or a stream serves several communicators whose kernels
 //! may wait for each other, the work moves to a side stream that forks from the callers' and joins
 //! them.
@@ -19,6 +20,8 @@ struct Part<'a> {
     engine: &'a Engine,
     streams: Vec<Stream>,
     collectives: Vec<Call>,
+    /// How many of those have been launched.
+    launched: usize,
     point_to_point: Vec<Call>,
     forks: bool,
 }
@@ -32,6 +35,7 @@ fn parts<'a>(calls: &[(&'a Engine, Call, Stream)]) -> Vec<Part<'a>> {
                     engine,
                     streams: Vec::new(),
                     collectives: Vec::new(),
+                    launched: 0,
                     point_to_point: Vec::new(),
                     forks: false,
                 });
@@ -76,8 +80,8 @@ pub(crate) unsafe fn launch_group(calls: &[(&Engine, Call, Stream)]) -> Result<(
     let last_turn = parts.iter().map(|part| part.collectives.len()).max().unwrap_or(0);
     for turn in 0..=last_turn {
         for part in &mut parts {
-            if turn < part.collectives.len() || turn == last_turn && !part.point_to_point.is_empty()
-            {
+            let is_due = turn == part.launched && turn < part.collectives.len();
+            if is_due || turn == last_turn && !part.point_to_point.is_empty() {
                 // SAFETY: the caller's promise; `with_launcher` makes the context current.
                 part.engine.with_launcher(|launcher| unsafe { launcher.take_turn(part, turn) })?;
             }
@@ -100,7 +104,7 @@ enum Edge {
 }
 
 impl Launcher {
-    /// Launches the part's collective with this index, or else its point-to-point calls.
+    /// Launches the part's collectives from this index on, as far as one launch goes, or else its point-to-point calls.
     unsafe fn take_turn(&mut self, part: &mut Part, turn: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
@@ -109,9 +113,9 @@ impl Launcher {
             } else {
                 Target::of(&self.rig.gpu, part.streams[0])
             }?;
-            match part.collectives.get(turn) {
-                Some(call) => self.launch(call, target),
-                None => self.launch_point_to_point(&mut part.point_to_point, target),
+            match part.collectives.get(turn..).unwrap_or_default() {
+                [] => self.launch_point_to_point(&mut part.point_to_point, target),
+                rest => self.launch_some(rest, target).map(|count| part.launched += count),
             }
         }
     }

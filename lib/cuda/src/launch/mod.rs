@@ -6,6 +6,7 @@ mod collective;
 mod cut;
 mod group;
 mod one_shot;
+mod one_shot_group;
 mod one_sided;
 mod order;
 mod planning;
@@ -17,7 +18,7 @@ mod two_shot;
 use std::sync::Arc;
 
 use allfold_bootstrap::Bootstrap;
-use allfold_fold::DataType;
+use allfold_fold::{DataType, Operator};
 use allfold_plan::{Call, Kernel, Scalar};
 use bytemuck::Zeroable;
 
@@ -208,7 +209,7 @@ impl Launcher {
         }
     }
 
-    /// Launches a collective that is one kernel, each of whose blocks counts itself finished.
+    /// Launches a kernel of meetings, which adds `counts` to its sequence's finished work.
     ///
     /// # Safety
     /// As for [`Kernels::launch`].
@@ -218,6 +219,7 @@ impl Launcher {
         arguments: &impl Arguments,
         blocks: u32,
         threads: u32,
+        counts: u32,
         target: Target,
     ) -> Result<()> {
         let rig = &self.rig;
@@ -225,7 +227,7 @@ impl Launcher {
         self.order.before(rig, SEQUENCE_COLLECTIVE, target)?;
         // SAFETY: the caller's promise.
         unsafe { rig.kernels.launch(arguments, blocks, threads, target) }?;
-        self.order.after(SEQUENCE_COLLECTIVE, target, blocks)?;
+        self.order.after(SEQUENCE_COLLECTIVE, target, counts)?;
         rig.admission.launched(admitted, target)
     }
 
@@ -266,20 +268,23 @@ fn private_layout(geometry: &Geometry) -> [u64; 7] {
     })
 }
 
+/// Whether the code for sums can take a reduction over so many ranks.
+fn is_plain_sum(call: &Call, ranks: u32) -> bool {
+    // It divides by multiplying, which gives the same bits only for a power of two.
+    let scales_exactly = call.operator == Operator::Avg && ranks.is_power_of_two();
+    (call.operator == Operator::Sum || scales_exactly)
+        && matches!(call.data_type, DataType::Float32 | DataType::Bfloat16 | DataType::Float16)
+}
+
 fn reduction_of(call: &Call) -> layout::Reduction {
     let (scalar, scalar_at) = match call.scalar {
         Scalar::Value(bytes) => (u64::from_le_bytes(bytes), 0),
         Scalar::At(address) => (0, if call.is_premultiplied() { address as u64 } else { 0 }),
     };
     let (data_type, operator) = match call.data_type {
+        _ if !call.kind.reduces() => (DataType::Uint8, Operator::Sum),
         DataType::Bool => (DataType::Uint8, call.operator.on_booleans()),
         data_type => (data_type, call.operator),
     };
-    layout::Reduction {
-        scalar,
-        scalar_at,
-        element_bytes: call.data_type.size() as u64,
-        data_type: data_type as u32,
-        operation: operator as u32,
-    }
+    layout::Reduction { scalar, scalar_at, data_type: data_type as u32, operation: operator as u32 }
 }

@@ -24,7 +24,8 @@ pub(super) struct Program {
     /// For one channel.
     pub operands: u32,
     pub first_batch: u32,
-    /// The most sources of any fold, if those of each have one level and one width.
+    /// The most sources of any fold, if those of each have one level and one width, and no rank
+    /// multiplies before it sends.
     pub alike_sources: Option<u32>,
     /// Its twin and the bytes of that, until they have been copied to the device.
     uncopied: Option<(u64, usize)>,
@@ -256,6 +257,6 @@ fn encode(place: Place) -> (u8, u32) {
 
 fn is_alike(fold: &Step, Variant { widens, premultiplied, .. }: Variant) -> bool {
     let one_level = fold.sources.iter().all(|source| source.level == fold.sources[0].level);
-    let is_narrow = || !premultiplied && fold.operands().all(|(_, form, _)| form == Form::Input);
-    one_level && (!widens || is_narrow())
+    let is_narrow = || fold.operands().all(|(_, form, _)| form == Form::Input);
+    one_level && !premultiplied && (!widens || is_narrow())
 }

@@ -54,8 +54,7 @@ impl Launcher {
         lowering: Lowering,
         target: Target,
     ) -> Result<()> {
-        let Lowering { sends, receives, second_hop, .. } = lowering;
-        let geometry = &self.rig.geometry;
+        let (geometry, second_hop) = (&self.rig.geometry, lowering.second_hop);
         let shares = Shares::of(call, second_hop, geometry);
         let (bytes, input_bytes) = (shares.bytes as u32, shares.input_bytes as u32);
         let input_stride = if bytes < input_bytes { bytes } else { 0 };
@@ -66,10 +65,8 @@ impl Launcher {
                 bytes,
                 input_stride,
                 output_stride: if second_hop { bytes } else { 0 },
-                sends,
-                receives,
                 block_words: shares.block_bytes as u32 / 8,
-                ..self.meeting(call, target)
+                ..self.meeting(call, lowering, target)
             },
             input_bytes,
             buffers: geometry.vectors() - geometry.packets(),
@@ -81,7 +78,9 @@ impl Launcher {
         // One more warp compares the fingerprints while the rest wait for data.
         let threads = ((shares.tiles as u32 + 1) * WARP).min(TWO_SHOT_THREADS);
         // SAFETY: the caller's promise.
-        unsafe { self.launch_meeting(&arguments, shares.blocks(), threads, target) }
+        unsafe {
+            self.launch_meeting(&arguments, shares.blocks(), threads, shares.blocks(), target)
+        }
     }
 }
 

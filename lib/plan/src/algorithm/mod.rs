@@ -104,6 +104,16 @@ impl Algorithm {
         }
     }
 
+    /// Those that may have the shape of a [kernel](crate::Kernel), which folds all ranks in one step.
+    pub fn lowerable(kind: Kind, topology: &Topology) -> Vec<Self> {
+        let radix = topology.ranks().next_power_of_two().max(8);
+        match kind {
+            Kind::Barrier => vec![Self::Tree { radix }],
+            Kind::AllReduce | Kind::Reduce => vec![Self::Tree { radix }, Self::TwoShot { radix }],
+            _ => Self::candidates(kind, topology, radix),
+        }
+    }
+
     /// The candidates for an executor with [channels](crate::Channels), in several domains.
     pub fn across_hosts(kind: Kind, topology: &Topology, widest_fold: u32) -> Vec<Self> {
         let mut all = Self::candidates(kind, topology, widest_fold);

@@ -50,9 +50,15 @@ impl Choices {
     pub(crate) fn new(request: Request, rank: u32, topology: &Topology, profile: &Profile) -> Self {
         let mut choices = Self { lowered: Vec::new(), interpreted: Vec::new() };
         let Some(Kernels { one_shot, two_shot }) = profile.kernels else { return choices };
-        for algorithm in Algorithm::candidates(request.kind, topology, profile.widest_fold) {
-            choices.interpreted.push(Cost::of(algorithm, request, 1, topology, profile));
+        let cost = |algorithm| Cost::of(algorithm, request, 1, topology, profile);
+        let interpreted = Algorithm::candidates(request.kind, topology, profile.widest_fold);
+        choices.interpreted.extend(interpreted.into_iter().map(cost));
+        let most_hops = if two_shot.message_bytes[1] > 0 { 2 } else { 1 };
+        for algorithm in Algorithm::lowerable(request.kind, topology) {
             let plan = |rank| algorithm.plan(request, rank, topology, profile.limits);
+            if plan(0).hops > most_hops {
+                continue;
+            }
             let plans: Vec<_> = (0..topology.ranks()).map(plan).collect();
             for (kernel, cost) in [(Kernel::OneShot, one_shot), (Kernel::TwoShot, two_shot)] {
                 let lowerings = Lowering::of_all(kernel, request.kind, &plans);

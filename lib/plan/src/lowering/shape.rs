@@ -7,7 +7,8 @@ use crate::{Action, Kind, Place, Plan, Span, Step};
 /// A GPU kernel with the shape of a plan built in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernel {
-    /// Whole blocks of the input go straight to the ranks that store or fold them.
+    /// Whole blocks of the input go straight to the ranks that store or fold them. A rank sends to
+    /// none, to the root or to all, and receives likewise.
     OneShot,
     /// Every rank folds something from each rank: a whole block, or a share whose result it then
     /// sends on. It marks absent data with a NaN, and so serves only floats.
@@ -21,10 +22,10 @@ pub struct Lowering {
     /// The kernel.
     pub kernel: Kernel,
     /// The ranks that get this rank's input (one-shot) or its result (two-shot).
-    pub sends: u32,
+    pub sends: u128,
     /// The ranks whose input this rank gets (one-shot), or the peers whose result it gets
     /// (two-shot).
-    pub receives: u32,
+    pub receives: u128,
     /// Whether this rank folds.
     pub folds: bool,
     /// Whether ranks fold shares, and the results travel on.
@@ -35,9 +36,9 @@ impl Lowering {
     /// The lowering of every rank's plan, by rank, if the kernel can run them all.
     pub fn of_all(kernel: Kernel, kind: Kind, plans: &[Plan]) -> Option<Vec<Self>> {
         let ranks =
-            u32::try_from(plans.len()).ok().filter(|ranks| (1..=u32::BITS).contains(ranks))?;
+            u32::try_from(plans.len()).ok().filter(|ranks| (1..=u128::BITS).contains(ranks))?;
         let lower = |(plan, rank): (&Plan, u32)| {
-            let reader = Reader { kind, rank, ranks, steps: &plan.steps };
+            let reader = Reader { kind, rank, ranks, root: plan.root, steps: &plan.steps };
             match (kernel, plan.hops) {
                 _ if plan.widens || kind.is_uneven() => None,
                 (Kernel::OneShot, 0 | 1) => reader.one_shot(),
@@ -54,11 +55,12 @@ struct Reader<'a> {
     kind: Kind,
     rank: u32,
     ranks: u32,
+    root: u32,
     steps: &'a [Step],
 }
 
 /// Adds a rank to a mask. A kernel does each thing once, so that fails if it is there.
-fn add(mask: &mut u32, rank: u32) -> Option<()> {
+fn add(mask: &mut u128, rank: u32) -> Option<()> {
     (*mask & 1 << rank == 0).then(|| *mask |= 1 << rank)
 }
 
@@ -67,8 +69,8 @@ fn require(holds: bool) -> Option<()> {
 }
 
 impl Reader<'_> {
-    fn all(&self) -> u32 {
-        u32::MAX >> (u32::BITS - self.ranks)
+    fn all(&self) -> u128 {
+        u128::MAX >> (u128::BITS - self.ranks)
     }
 
     /// The block of the input that the kernels give to `rank`.
@@ -125,6 +127,7 @@ impl Reader<'_> {
                 }
             }
         }
+        require([sends, receives].iter().all(|it| [0, 1 << self.root, self.all()].contains(it)))?;
         Some(Lowering { kernel: Kernel::OneShot, sends, receives, folds, second_hop: false })
     }
 

@@ -29,7 +29,10 @@ pub(crate) fn one_of_each_kernel(rank: &mut Rank) -> Result<()> {
     let ring = [(Kind::Send, own + 1), (Kind::Receive, own + ranks - 1)];
     rank.check(&ring.map(|(kind, peer)| Case::point_to_point(kind, peer % ranks, 300_001)))?;
     let planned = Case { data_type: DataType::Int32, ..Case::sum(300_001) };
-    rank.check(&[Case::sum(1001), Case::sum(300_001), planned])
+    let small = Case { operator: Operator::PreMulSum, ..Case::sum(1001) };
+
+    rank.check(&[Case::sum(1001), Case::sum(300_001), small, planned, small, Case::sum(9)])?;
+    rank.check(&[Case { count: scaled(2 << 20), ..small }])
 }
 
 /// Every type and operator in each reducing collective, by each kernel that serves it.
@@ -41,7 +44,8 @@ pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
         let kinds = [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter];
         // The last size takes floats to the plans' kernel in any mode, and is slow to check.
         let sizes = [4000, scaled(2200 << 10) / ranks.max(2), scaled(17 << 20) / ranks.max(2)];
-        let sizes = &sizes[..if operator == Operator::Sum { 3 } else { 2 }];
+        let is_tried_large = matches!(operator, Operator::Sum | Operator::PreMulSum);
+        let sizes = &sizes[..if is_tried_large { 3 } else { 2 }];
         let calls = kinds.into_iter().flat_map(|kind| sizes.iter().map(move |&size| (kind, size)));
         for (kind, bytes) in calls {
             let (count, root, in_place) = (
@@ -63,7 +67,7 @@ pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
     Ok(())
 }
 
-/// The split kernel takes eight bytes of 0xFF for no data, so it must send them as something else.
+/// The two-shot kernel takes eight bytes of 0xFF for no data, so it must send them as something else.
 pub(crate) fn blanks(rank: &mut Rank) -> Result<()> {
     let ranks = rank.world.size();
     for data_type in DataType::ALL {

@@ -7,6 +7,7 @@ mod case;
 mod collectives;
 mod elastic;
 mod faults;
+mod groups;
 mod leaving;
 mod memory;
 mod one_sided;
@@ -44,6 +45,9 @@ const CHECKS: &[(&str, Check)] = &[
     ("random", collectives::random_calls),
     ("random", collectives::scans_and_uneven_calls),
     ("transfers", collectives::transfers),
+    ("groups", groups::grouped_differently),
+    ("groups", groups::dependent_calls),
+    ("one-launch", groups::one_launch),
     ("registered", collectives::registered),
     ("streams", ordering::streams),
     ("streams", ordering::late_peers),
@@ -70,6 +74,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("leaving", leaving::abort_after_the_stream),
     ("huge", collectives::past_four_gibibytes),
     ("disagreement", faults::disagreement),
+    ("disagreement", groups::disagreement),
     ("abort", faults::abort),
     ("abort", faults::abort_behind_a_gate),
     ("stall", faults::stall),
@@ -99,7 +104,7 @@ struct Args {
     layout: Layout,
     ranks: usize,
     /// The checks to run.
-    #[arg(default_values = ["slices", "reductions", "blanks", "random", "transfers", "registered", "streams", "graphs", "subsets", "signals"])]
+    #[arg(default_values = ["slices", "reductions", "blanks", "random", "transfers", "groups", "registered", "streams", "graphs", "subsets", "signals"])]
     checks: Vec<String>,
     /// Gives each run of this many processes a host of its own, so that they meet through proxies.
     #[arg(long)]

@@ -91,6 +91,7 @@ inline void cvt_f16x2_e4m3x2(u32& to, u16 from) {
 template <class T> INSTRUCTION void add(T& to, T a, T b) { to = a + b; }
 template <class T> INSTRUCTION void mul(T& to, T a, T b) { to = a * b; }
 template <class T> INSTRUCTION void div(T& to, T a, T b) { to = a / b; }
+template <class T> INSTRUCTION void min_NaN(T& to, T a, T b) { to = a != a || b != b ? __builtin_nanf("") : a < b || (a == b && __builtin_signbit(a)) ? a : b; }
 template <class T> INSTRUCTION void setp_ne(bool& to, T a, T b) { to = a != b; }
 template <class T> INSTRUCTION void selp(T& to, T yes, T no, bool which) { to = which ? yes : no; }
 template <class T> INSTRUCTION void bfind(u32& to, u32 bits) { to = bits ? 31 - __builtin_clz(bits) : ~0u; }

@@ -80,6 +80,7 @@ API cuStreamIsCapturing(u64 stream, int* status) { return cuStreamGetCaptureInfo
 
 // Streams and events that were part of its capture may still refer to it.
 API cuGraphDestroy(u64 graph) { return call([&] { graphs[graph]->objects.clear(), graphs[graph]->nodes.clear(), graphs.remove(graph); }); }
+API cuGraphGetNodes(u64 graph, void* nodes, size_t* count) { return call([&] { require(!nodes, NOT_SUPPORTED), *count = graphs[graph]->nodes.size(); }); }
 API cuGraphInstantiateWithFlags(u64* instance, u64 graph, u64) { return call([&] { *instance = instances.add(std::make_shared<Graph>(*graphs[graph])); }); }
 API cuGraphExecDestroy(u64 instance) { return call([&] { instances.remove(instance); }); }
 API cuGraphUpload(u64 instance, u64 stream) { return call([&] { instances[instance], stream_of(stream); }); }

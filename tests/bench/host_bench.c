@@ -1,14 +1,19 @@
-/* mpi_bench: times and checks an MPI collective; by default an out-of-place float32 sum all-reduce.
+/* Times and checks a collective on host memory, through MPI or through allfold's C ABI; by default an
+ * out-of-place float32 sum all-reduce.
  *
- *   mpicc -O3 -march=native -o mpi_bench mpi_bench.c
- *   mpiexec -n 2 ./mpi_bench [seconds-per-size [bytes ...]]
+ *   mpicc -O3 -march=native -DWITH_MPI host_bench.c -o host_bench
+ *   mpiexec -n 2 ./host_bench [seconds-per-size [bytes ...]]
+ *
+ *   cc -O3 -march=native -I PREFIX/include host_bench.c -L PREFIX/lib -lnccl -o host_bench
+ *   BENCH_RANKS=2 ./host_bench [seconds-per-size [bytes ...]]
  *
  *   BENCH_COLLECTIVE  all-reduce, reduce, broadcast (which MPI does in place), all-gather,
  *                     reduce-scatter, all-to-all, or send-receive (around a ring)
  *   BENCH_TYPE        float32, or bfloat16: MPI has no such type, so its sum is a user operator
  *   BENCH_NO_PIN=1    leave rank r free, where it would pin itself to the r-th allowed CPU
  *   BENCH_DIRTY=1     rewrite the input before every call, as an application would, and time that too
- *   BENCH_INIT=1      first print "init_ms" and the slowest rank's time in MPI_Init
+ *   BENCH_ALLOCATOR=1 take the buffers from allfold's allocator
+ *   BENCH_INIT=1      first print "init_ms" and the slowest rank's time to join
  *
  * A size is that of the larger buffer, rounded down to whole elements per rank (at least one).
  * A sample is the mean time of a batch of back-to-back calls, on the slowest rank. Batches are sized
@@ -19,7 +24,6 @@
  */
 #define _GNU_SOURCE
 #include <limits.h>
-#include <mpi.h>
 #include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -41,13 +45,10 @@ static const char *const TYPES[] = {"float32", "bfloat16"};
 
 static int rank, world, dirty, collective, in_blocks = 1, out_blocks = 1;
 static size_t element = sizeof(float);
-static MPI_Datatype type;
-static MPI_Op sum;
 static char own_period[PERIOD * sizeof(float)];
 
 static void die(const char *why) {
     fprintf(stderr, "rank %d: %s\n", rank, why);
-    MPI_Abort(MPI_COMM_WORLD, 1);
     exit(1);
 }
 
@@ -67,11 +68,6 @@ static double now(void) {
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-static double slowest(double seconds) {
-    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    return seconds;
-}
-
 static void pin(void) {
     cpu_set_t set;
     if (sched_getaffinity(0, sizeof set, &set)) die("cannot pin");
@@ -85,7 +81,7 @@ static void pin(void) {
 static char *page_aligned(size_t bytes) {
     void *p = NULL;
     if (posix_memalign(&p, 4096, bytes)) die("out of memory");
-    return memset(p, 0xFF, bytes);
+    return p;
 }
 
 typedef union {
@@ -100,12 +96,12 @@ static uint16_t narrow(float value) {
 
 static float widen(uint16_t bits) { return (Float){.bits = (uint32_t)bits << 16}.value; }
 
-static void add_bfloat16(void *in, void *inout, int *count, MPI_Datatype *unused) {
-    (void)unused;
-    const uint16_t *restrict a = in;
-    uint16_t *restrict b = inout;
-    for (int i = 0, n = *count; i < n; i++) b[i] = narrow(widen(a[i]) + widen(b[i]));
-}
+/* Each of these has join, leave, allocate, release, barrier, slowest and call. */
+#ifdef WITH_MPI
+#include "on_mpi.h"
+#else
+#include "on_allfold.h"
+#endif
 
 /* One period, from element `first`, of the input of rank `source` or of the sum of ALL. The inputs
  * are integers so small that the sum is exact in any order. */
@@ -142,25 +138,10 @@ static void verify(const char *out, size_t count) {
     }
 }
 
-static void call(char *in, char *out, int n) {
-    MPI_Comm all = MPI_COMM_WORLD;
-    switch (collective) {
-    case ALL_REDUCE: MPI_Allreduce(in, out, n, type, sum, all); break;
-    case REDUCE: MPI_Reduce(in, out, n, type, sum, ROOT, all); break;
-    case BROADCAST: MPI_Bcast(in, n, type, ROOT, all); break;
-    case ALL_GATHER: MPI_Allgather(in, n, type, out, n, type, all); break;
-    case REDUCE_SCATTER: MPI_Reduce_scatter_block(in, out, n, type, sum, all); break;
-    case ALL_TO_ALL: MPI_Alltoall(in, n, type, out, n, type, all); break;
-    default:
-        MPI_Sendrecv(in, n, type, (rank + 1) % world, 0, out, n, type, (rank + world - 1) % world, 0, all,
-                     MPI_STATUS_IGNORE);
-    }
-}
-
 /* Seconds per call over one batch. Every rank gets the same value, so all
  * take the same decisions about batch size and when to stop. */
 static double sample(char *in, char *out, size_t count, int calls) {
-    MPI_Barrier(MPI_COMM_WORLD);
+    barrier();
     double start = now();
     for (int i = 0; i < calls; i++) {
         if (dirty) fill(in, in_blocks * count);
@@ -179,7 +160,8 @@ static void bench(size_t bytes, double budget) {
     size_t unit = element * (in_blocks > out_blocks ? in_blocks : out_blocks);
     size_t count = bytes > unit ? bytes / unit : 1;
     if (count > INT_MAX) die("the size is more than an MPI count holds");
-    char *in = page_aligned(in_blocks * count * element), *out = page_aligned(out_blocks * count * element);
+    char *in = allocate(in_blocks * count * element), *out = allocate(out_blocks * count * element);
+    memset(out, 0xFF, out_blocks * count * element);
     fill(in, in_blocks * count);
 
     int calls = 1;
@@ -198,16 +180,13 @@ static void bench(size_t bytes, double budget) {
     qsort(samples, n, sizeof *samples, ascending);
     if (rank == 0) printf("%zu %.3f %.3f %d\n", count * unit, samples[0] * 1e6, samples[n / 2] * 1e6, n);
     fflush(stdout);
-    free(in);
-    free(out);
+    release(in);
+    release(out);
 }
 
 int main(int argc, char **argv) {
-    double start = now();
-    MPI_Init(&argc, &argv);
-    double init_seconds = slowest(now() - start);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &world);
+    if (choice("BENCH_TYPE", TYPES, LENGTH(TYPES)) == BFLOAT16) element = sizeof(uint16_t);
+    double init_seconds = slowest(join());
     if (getenv("BENCH_INIT") && rank == 0) printf("init_ms %.1f\n", init_seconds * 1e3);
     dirty = getenv("BENCH_DIRTY") != NULL;
     if (!getenv("BENCH_NO_PIN")) pin();
@@ -215,13 +194,6 @@ int main(int argc, char **argv) {
     collective = choice("BENCH_COLLECTIVE", COLLECTIVES, LENGTH(COLLECTIVES));
     if (collective == REDUCE_SCATTER || collective == ALL_TO_ALL) in_blocks = world;
     if (collective == ALL_GATHER || collective == ALL_TO_ALL) out_blocks = world;
-    type = MPI_FLOAT;
-    sum = MPI_SUM;
-    if (choice("BENCH_TYPE", TYPES, LENGTH(TYPES)) == BFLOAT16) {
-        element = sizeof(uint16_t);
-        type = MPI_UINT16_T;
-        MPI_Op_create(add_bfloat16, 1, &sum);
-    }
     period(own_period, rank, 0);
 
     double budget = argc > 1 ? atof(argv[1]) : 0.3;
@@ -230,7 +202,5 @@ int main(int argc, char **argv) {
     else
         for (size_t i = 0; i < LENGTH(DEFAULT_SIZES); i++) bench(DEFAULT_SIZES[i], budget);
 
-    if (sum != MPI_SUM) MPI_Op_free(&sum);
-    MPI_Finalize();
-    return 0;
+    return leave();
 }
