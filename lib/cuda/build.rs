@@ -4,8 +4,6 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use brotli::enc::BrotliEncoderParams;
-
 const BASELINE: &str = "kernels/baseline.ptx";
 
 fn main() -> io::Result<()> {
@@ -13,18 +11,16 @@ fn main() -> io::Result<()> {
     let (images, out) =
         (machine_code()?, PathBuf::from(env::var_os("OUT_DIR").expect("it is set")));
     // The best packing takes many seconds, and only builds with machine code are shipped.
-    let quality = if images.is_empty() { 2 } else { 11 };
+    let level = if images.is_empty() { 1 } else { 19 };
     let pack = |from: &Path, name: &str| {
-        let (mut from, mut to) = (fs::File::open(from)?, fs::File::create(out.join(name))?);
-        let options = BrotliEncoderParams { quality, lgwin: 23, ..Default::default() };
-        brotli::BrotliCompress(&mut from, &mut to, &options)
+        zstd::stream::copy_encode(fs::File::open(from)?, fs::File::create(out.join(name))?, level)
     };
-    pack(BASELINE.as_ref(), "baseline.br")?;
+    pack(BASELINE.as_ref(), "baseline.zst")?;
     let mut rows = String::new();
     for (sm, path) in images {
-        pack(&path, &format!("{sm}.br"))?;
+        pack(&path, &format!("{sm}.zst"))?;
         // The length of a path in this text would reach the symbol names of the static library.
-        rows += &format!("({sm}, include_bytes!(\"{sm}.br\")),");
+        rows += &format!("({sm}, include_bytes!(\"{sm}.zst\")),");
     }
     fs::write(out.join("machine_code.rs"), format!("&[{rows}]"))
 }

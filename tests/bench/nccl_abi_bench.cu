@@ -24,6 +24,7 @@
 // it, 2.28 does not), or with `per-host=1`.
 #include <cuda_runtime.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -132,6 +133,18 @@ static void sum_rows(Library& nccl, const Work& work, size_t row_bytes, char* in
   for (size_t at = 0; at + row_bytes <= bytes_of(work); at += row_bytes) seen.insert(rows.substr(at, row_bytes));
 }
 
+// Two ranks that wake on one core would lose a time slice of milliseconds. The library's threads exist by now, and stay free.
+static void pin(int rank, int ranks) {
+  cpu_set_t allowed, own;
+  CHECK(sched_getaffinity(0, sizeof allowed, &allowed));
+  if (CPU_COUNT(&allowed) < ranks) return;
+  int cpu = 0;
+  for (int skip = rank; !CPU_ISSET(cpu, &allowed) || skip--;) cpu++;
+  CPU_ZERO(&own);
+  CPU_SET(cpu, &own);
+  CHECK(sched_setaffinity(0, sizeof own, &own));
+}
+
 static void run_rank(const Options& options, Meeting* meeting, int rank) {
   Library nccl(options.library);
   auto meet = [&] { pthread_barrier_wait(&meeting->barrier); };
@@ -168,6 +181,7 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
     CHECK(nccl.ncclCommRegister(comm, out, capacity, &out_handle));
   }
 
+  if (!options.per_host) pin(rank, ranks);
   std::set<std::string> rows;
   for (const Cell& cell : options.cells) {
     Work work = work_of(cell, rank, ranks);

@@ -52,11 +52,21 @@ template <class Fold, class Blocks> struct Channel {
   INLINE u64 locate(const Operand& op, Block listed, u32 round, u32 place, u32 block, Entry& entry) const {
     const u64 base = base_of(listed, round), count = blocks.is_uneven() ? count_of(listed) : args.count;
     const u32 chunk = u32(least(u64(chunk_of(listed)), count - base)), from = cut(chunk, op.from);
-    entry.bytes = (cut(chunk, op.to) - from) * (op.partial ? args.partial_bytes : args.unit_bytes);
+    const u32 to = cut(chunk, op.to);
+    entry.bytes = (to - from) * (op.partial ? args.partial_bytes : args.unit_bytes);
+    entry.has_room_before = op.anchor && base + from != 0, entry.has_room_after = op.anchor && count - base - to >= 32;
     if (place == PLACE_MULTICAST_BUFFER) return (2 * team.index + round % 2) * args.slot_bytes;
     if (place == PLACE_SCRATCH) return team.index * args.scratch_bytes + (round % args.scratch_rounds * args.scratch_units + from - cut(chunk, block)) * args.partial_bytes;
     if (blocks.is_uneven()) return listed.offset + (base + from) * args.unit_bytes;
     return (block * args.count + base + from) * args.unit_bytes;
+  }
+
+  // Gives a slot, or the multicast buffer, the skew of the step's own buffer. Where ranks' buffers are skewed alike, as are
+  // slices of equal tensors, no vector then needs splicing. Cuts fall on whole lines, so the skew is that of the block.
+  INLINE u32 pad(const Operand& op, Entry& entry) const {
+    if (!op.anchor) return 0;
+    entry.has_room_before = entry.has_room_after = entry.is_padded = true;
+    return (u32(args.buffers[op.anchor - 1]) + op.block * u32(args.count) * args.unit_bytes) % 16;
   }
 
   // Where the peer sees the buffer from which it could read this message with zero copy, or 0.
@@ -114,7 +124,7 @@ template <class Fold, class Blocks> struct Channel {
     for (const Entry* task = team.entries; task < team.entries + operands; task += task->sources + task->destinations) {
       if (task->bytes == 0) continue;
       const bool aligned = !any_misaligned || is_aligned(task);
-      if (task->action == ACTION_COPY) copy(warp, task, aligned);
+      if (task->action == ACTION_COPY) copy<true>(warp, task, aligned);
       else Fold::run(warp, task, aligned, args.reduction, task->finishes && args.reduction.operation == AVG ? args.folded_ranks : 0);
     }
   }
@@ -130,7 +140,7 @@ template <class Fold, class Blocks> struct Channel {
     const Operand& op = charge.op;
     const u64 offset = locate(op, blocks.kept(), round, charge.is_message() ? op.zero_copy_place - 1 : op.place, charge.is_message() ? op.block : op.index, entry);
     if (!charge.is_message()) {
-      entry.address = offset + args.buffers[op.place];
+      entry.address = offset + args.buffers[op.place] + (op.place == PLACE_MULTICAST_BUFFER ? pad(op, entry) : 0);
       const bool is_read_soon = op.place == PLACE_OUTPUT && op.action != ACTION_COPY && (args.context.flags & ZERO_COPY_OUTPUT);
       entry.streaming = op.place <= PLACE_OUTPUT && (args.context.flags & STREAMING) && !is_read_soon;
       return true;
@@ -143,7 +153,10 @@ template <class Fold, class Blocks> struct Channel {
       if (!op.writes && op.action == ACTION_FOLD) factors[op.index] = load64(charge.queue.factor(false));
     }
     if (op.writes) zero_copy = place ? place + offset : 0;
-    if (zero_copy) entry.address = op.writes ? 0 : zero_copy;
+    // In place of an address, a header may hold the skew.
+    if (zero_copy < 16) entry.address += op.writes ? pad(op, entry) : (pad(op, entry), zero_copy), zero_copy = 0;
+    else if (!op.writes) entry.address = zero_copy;
+    else entry.address = 0, zero_copy += op.zero_copy_place - 1 == PLACE_MULTICAST_BUFFER ? pad(op, entry) : 0;
     return ready;
   }
 
@@ -175,8 +188,9 @@ template <class Fold, class Blocks> struct Channel {
     for (SpinWait spin_wait; stopped && !spin_wait.is_stopped(args.context, op.index, SEQUENCE_COLLECTIVE, call);) {}
     if (team.any(stopped)) return false;
     if (active && charge.is_message()) {
-      if (charge.queue.is_proxied()) zero_copy = team.entries[team.member].address;
-      if (op.writes) charge.queue.post(stamp(), zero_copy, entry.bytes), count_sent(args.context, op.index, entry.bytes);
+      entry = team.entries[team.member];
+      if (charge.queue.is_proxied()) zero_copy = entry.address;
+      if (op.writes) charge.queue.post(stamp(), zero_copy | entry.address % 16, entry.bytes), count_sent(args.context, op.index, entry.bytes);
       else charge.queue.release();
       charge.queue.ring_doorbell(args.context, op.index);
       Queue::counters(args.context, op.index, queue_of(op), op.writes)->messages = charge.queue.messages;

@@ -18,7 +18,7 @@ struct FlatTiles {
   template <u32 RANKS> struct Tile {
     static const u32 ROWS = RANKS == 2 ? MOST_ROWS : TILE_VECTORS / RANKS;
 
-    static INLINE void load(const FlatTiles& fold, u32 at, i32 rows, Vectors& all) {
+    static INLINE void load(const FlatTiles& fold, i32 at, i32 rows, Vectors& all) {
       const Entry* const task = fold.task;
       const u32 sources = fold.shape.sources;
       Vector v[RANKS][ROWS] = {};
@@ -38,21 +38,13 @@ struct FlatTiles {
       for (u32 j = 0; j < RANKS * ROWS; j++) all[j] = v[j % RANKS][j / RANKS];
     }
 
-    static INLINE void store(const FlatTiles& fold, u32 at, i32 rows, const Vectors& all) {
+    static INLINE void store(const FlatTiles& fold, i32 at, i32 rows, const Vectors& all) {
       Vector v[ROWS];
 #pragma unroll
       for (u32 j = 0; j < ROWS; j++) v[j] = all[j * RANKS];
       const Entry* const first = fold.task + fold.shape.sources;
 #pragma unroll 1
-      for (const Entry* to = first; to < first + fold.task->destinations; to++) {
-        if (!to->address || (to->address + at) % 16 == 0) {
-          store_rows(v, to, to + 1, at, rows);
-          continue;
-        }
-#pragma unroll
-        for (i32 j = 0; j < i32(ROWS); j++)
-          if (j < rows) store_misaligned(to->address + at + j * ROW_BYTES, 16, v[j]);
-      }
+      for (const Entry* to = first; to < first + fold.task->destinations; to++) store_rows_within(v, to, at, rows);
     }
   };
 
@@ -60,15 +52,15 @@ struct FlatTiles {
   (ways == 2 ? Tile<2>::method(*this, __VA_ARGS__) : ways == 4 ? Tile<4>::method(*this, __VA_ARGS__) \
    : ways == 8 ? Tile<8>::method(*this, __VA_ARGS__) : Tile<16>::method(*this, __VA_ARGS__))
 
-  // The bytes from `start` to `end` are whole vectors. Up to 15 bytes past them are read.
-  INLINE void run(Warp& warp, u32 start, u32 end) const {
+  // The vectors from `start` on that begin before `end`. Of a source that is skewed otherwise, up to 15 bytes around them are read.
+  INLINE void run(Warp& warp, i32 start, i32 end) const {
     const u32 ways = shape.ways, tile = least(TILE_VECTORS / ways, u32(MOST_ROWS)) * ROW_BYTES;
 #pragma unroll 1
-    for (u32 at = start + warp.turn * tile + warp.lane * 16; at < end; at += TEAM_WARPS * tile) {
+    for (i32 at = start + warp.turn * tile + warp.lane * 16; at < end; at += TEAM_WARPS * tile) {
       const i32 rows = (end - at + ROW_BYTES - 1) / ROW_BYTES;
       Vectors v = {};
       SPECIALISED(load, at, rows, v);
-      fold_vectors(v, shape, type, operation, factors);
+      fold_vectors(v, Shape{shape.sources, opaque(ways), opaque(shape.divisor)}, opaque(type), opaque(operation), factors);
       SPECIALISED(store, at, rows, v);
     }
     warp.pass((end - start + tile - 1) / tile);
@@ -96,6 +88,29 @@ OUTLINE void fold_ends(const Entry* task, u32 lane, u32 start, u32 end, Shape sh
     if (to->address) store_bytes(to->address + at, bytes, word);
 }
 
+// The part of a task that is folded as vectors, which may start before the task does, and whether every source is aligned there.
+struct Extent {
+  i32 start, end;
+  bool is_aligned;
+};
+
+OUTLINE Extent skewed_extent(const Entry* task, u32 element_bytes) {
+  const u32 sources = task->sources, bytes = task->bytes;
+  // Stores are what misalignment slows most, so with few sources a lone destination decides where vectors start.
+  const Entry* const guide = sources <= 2 ? (task->destinations == 1 ? task + sources : task) : is_skewed_alike(task, task + 1) ? task : task + 2;
+  const u32 skew = u32(guide->address) % 16 & -element_bytes;
+  bool is_aligned = true, reaches_before = bytes >= 32, reaches_after = true;
+#pragma unroll 1
+  for (const Entry* source = task; source < task + sources; source++) {
+    is_aligned &= source->address % 16 == skew;
+    reaches_before &= source->has_room_before || source->address % 16 >= skew;
+    reaches_after &= source->has_room_after;
+  }
+  const i32 start = reaches_before ? -skew : least(-skew % 16, bytes);
+  const u32 rest = bytes - start;
+  return Extent{start, i32(reaches_after ? bytes : start + (is_aligned ? rest & ~15u : rest < 32 ? 0 : (rest - 16) & ~15u)), is_aligned};
+}
+
 // The host has made sure that every fold has up to FLAT_WAYS sources of one level and one width. In a
 // pre-multiplied sum they are the inputs of all ranks, which travel as they are.
 struct FlatFold {
@@ -109,13 +124,10 @@ struct FlatFold {
     const u32 type = reduction.data_type, sources = task->sources;
     const Shape shape = {sources, sources > 8 ? 16u : sources > 4 ? 8u : sources > 2 ? 4u : 2u, divisor};
     const u64 identity = sources < shape.ways ? identity_of(type, reduction.operation) : 0;
-    // Stores are what misalignment slows most, so with few sources a lone destination decides where vectors start.
-    const u32 head = task->destinations == 1 && sources <= 2 ? -u32(task[sources].address) % 16 & -size_of(type) : 0;
-    const u32 start = least(head, task->bytes), rest = task->bytes - start;
-    const u32 end = start + (aligned ? rest & ~15u : rest < 32 ? 0 : (rest - 16) & ~15u);
-    FlatTiles{task, shape, type, reduction.operation, factors(), identity, aligned}.run(warp, start, end);
-    if (end - start == task->bytes) return;
-    if (warp.turn == 0) fold_ends(task, warp.lane, start, end, shape, type, reduction.operation, factors());
+    const Extent extent = aligned ? Extent{0, i32(task->bytes & ~15u), true} : skewed_extent(task, size_of(type));
+    FlatTiles{task, shape, type, reduction.operation, factors(), identity, extent.is_aligned}.run(warp, extent.start, extent.end);
+    if (extent.start <= 0 && u32(extent.end) == task->bytes) return;
+    if (warp.turn == 0) fold_ends(task, warp.lane, extent.start < 0 ? 0 : extent.start, extent.end, shape, type, reduction.operation, factors());
     warp.pass(1);
   }
 };

@@ -25,6 +25,7 @@ INLINE u64 bits_of(double x) { u64 bits; asm("mov.b64 %0, %1;" : "=l"(bits) : "d
   FLOAT_OPERATION(divide, Float, "div.rn." type, kind)
 FLOAT_OPERATIONS(float, "f32", "f")
 FLOAT_OPERATIONS(double, "f64", "d")
+INLINE float multiply_add(float a, float b, float c) { float d; asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(d) : "f"(a), "f"(b), "f"(c)); return d; }
 
 struct Float32 {
   static const u32 SIZE = 4;

@@ -46,6 +46,8 @@ struct GeneralMover {
   const SmallCall& call;
   Stage& stage;
 
+  // The block's last warps only greet.
+  INLINE u32 workers() const { return block_threads() - (args.context.ranks + WARP - 1) / WARP * WARP; }
   INLINE u32 first_of(u32 ranks) const { return ranks == args.context.ranks ? 0 : call.root; }
   INLINE u64 input_for(u32 rank) const { return call.input + (call.flags & READS_BLOCKS ? rank * call.bytes : 0); }
   INLINE u64 output_from(u32 rank) const { return call.output + (call.flags & WRITES_BLOCKS ? rank * call.bytes : 0); }
@@ -59,7 +61,7 @@ struct GeneralMover {
 
 #define EACH(...)                                                                      \
   _Pragma("unroll") for (u32 j = 0; j < DEPTH; j++) {                                  \
-    const u32 item = first + j * block_threads(), rank = items.rank(item);             \
+    const u32 item = first + j * workers(), rank = items.rank(item);                   \
     const u32 packet_at = meeting.packet_at(items.first_word + items.word(item));      \
     (void)rank, (void)packet_at;                                                       \
     __VA_ARGS__;                                                                       \
@@ -67,7 +69,7 @@ struct GeneralMover {
 
   template <u32 DEPTH, class Met> INLINE void send(const Met& meeting, const Items& items) const {
 #pragma unroll 1
-    for (u32 first = thread_index(); first < items.count(); first += DEPTH * block_threads()) {
+    for (u32 first = thread_index(); first < items.count(); first += DEPTH * workers()) {
       u64 words[DEPTH] = {};
       EACH(if (items.exists(item) && rank != args.context.rank) words[j] = read_word(input_for(rank), call.bytes, items.at(item)))
       EACH(if (items.exists(item) && rank != args.context.rank)
@@ -79,10 +81,10 @@ struct GeneralMover {
   template <u32 DEPTH, class Met> INLINE bool receive(const Met& meeting, const Items& items) const {
     const u32 own = args.context.rank, own_row = (own - items.first_rank) << items.shift;
 #pragma unroll 1
-    for (u32 word = thread_index(); word < items.words && own - items.first_rank < items.ranks; word += block_threads())
+    for (u32 word = thread_index(); word < items.words && own - items.first_rank < items.ranks; word += workers())
       stage.words[(own_row + word) << widening()] = read_word(input_for(own), call.bytes, items.at(word));
 #pragma unroll 1
-    for (u32 first = thread_index(); first < items.count(); first += DEPTH * block_threads()) {
+    for (u32 first = thread_index(); first < items.count(); first += DEPTH * workers()) {
       u32 missing = 0;
       EACH(missing |= u32(items.exists(item) && rank != own) << j)
       for (SpinWait spin_wait; missing;) {
@@ -127,13 +129,12 @@ struct GeneralMover {
 
   // All threads reach its barriers, and get the same answer.
   template <class Met> INLINE bool run(const Met& meeting, bool failed) const {
-    const bool multiplies = call.operation == PREMULSUM;
+    const bool multiplies = call.operation == PREMULSUM, works = thread_index() < workers();
     if (!failed) {
-      meeting.greet();
+      meeting.greet(bytes_to(meeting.peer()));
       if (multiplies) meeting.offer_factor(Reduction{args.scalar, args.scalar_at, call.data_type, PREMULSUM}, stage.factors, args.context.ranks);
       const Items sent = items_of(meeting.part, call.sends);
-      if (sent.count() <= block_threads()) send<1>(meeting, sent);
-      else send<MOST_DEPTH>(meeting, sent);
+      if (works) sent.count() <= workers() ? send<1>(meeting, sent) : send<MOST_DEPTH>(meeting, sent);
       failed = !meeting.await_greeting() || (multiplies && !meeting.await_factor(stage.factors));
     }
     Items items = items_of(meeting.part, call.receives);
@@ -142,7 +143,7 @@ struct GeneralMover {
 #pragma unroll 1
     do {
       left -= items.words = least(left, 1u << items.shift);
-      if (!failed) failed = !(items.count() <= block_threads() ? receive<1>(meeting, items) : receive<MOST_DEPTH>(meeting, items));
+      if (!failed && works) failed = !(items.count() <= workers() ? receive<1>(meeting, items) : receive<MOST_DEPTH>(meeting, items));
       if (any_in_block(failed)) return false;
       deliver(items);
       items.first_word += items.words, items.offset += 8 * items.words;
@@ -164,7 +165,7 @@ struct GeneralMover {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(TWO_SHOT_THREADS, 1) allfold_general_one_shot(const GeneralOneShot args) {
+extern "C" __global__ void __launch_bounds__(STAGE_THREADS + ONE_SHOT_RANKS, 1) allfold_general_one_shot(const GeneralOneShot args) {
   __shared__ Stage stage;
   stage.prepare(args.shared);
   meet(GeneralMover{args.shared, args.call, stage}, args.shared.context, stage.endpoints, args.shared.ring, fingerprint_of(args.call, 0));

@@ -10,6 +10,7 @@ static const u32 WAYS = 8u;
 static const u32 FLAT_WAYS = 16u;
 static const u32 ONE_SHOT_RANKS = 128u;
 static const u32 STAGE_WORDS = 4096u;
+static const u32 STAGE_THREADS = 512u;
 static const u32 ONE_SHOT_BLOCKS = 32u;
 static const u32 GROUP_COLLECTIVES = 120u;
 static const u32 GROUP_OPERATIONS = 64u;
@@ -167,7 +168,8 @@ struct Operand {
   u32 index;
   u32 from;
   u32 to;
-  u32 lag;
+  u16 lag;
+  u16 anchor;
   u32 block;
   u16 batch;
   u8 sources;

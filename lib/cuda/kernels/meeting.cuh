@@ -67,8 +67,10 @@ template <class Company> struct Meeting {
   INLINE u32 peer() const { return block_threads() - 1 - thread_index(); }
   INLINE bool greets() const { return peer() < context.ranks && peer() != context.rank; }
 
-  INLINE void greet() const {
-    if (greets()) store_fingerprint(endpoints[peer()].outbox + buffer(), call, flag());
+  INLINE void greet(u32 bytes_to_peer) const {
+    if (!greets()) return;
+    store_fingerprint(endpoints[peer()].outbox + buffer(), call, flag());
+    if (part == 0) count_sent(context, peer(), bytes_to_peer);
   }
 
   // Call after each poll that found nothing from `awaited`.
@@ -114,8 +116,7 @@ template <class Company> struct Meeting {
   }
 
   // All threads call this, after the barrier that ends a good meeting.
-  INLINE void leave(u32 bytes_to_peer) const {
-    if (part == 0 && greets()) count_sent(context, peer(), bytes_to_peer);
+  INLINE void leave() const {
     if (turn.lap % (1u << 30) != (1u << 30) - 1) return;
 #pragma unroll 1
     for (u32 rank = 0; rank < context.ranks; rank++)
@@ -125,7 +126,7 @@ template <class Company> struct Meeting {
 };
 
 // The body of a kernel that is one call. A Mover has `run(meeting, failed)`, which greets and is false if told to
-// stop, `spoil_output(part)`, and `bytes_to(peer)`.
+// stop, and `spoil_output(part)`.
 template <class Mover> INLINE void meet(const Mover& mover, const Context& context, const Endpoint* endpoints, Ring ring, Fingerprint call) {
   const u64 calls = FIELD(State, context.state, calls);
   await_previous_kernel();
@@ -145,7 +146,7 @@ template <class Mover> INLINE void meet(const Mover& mover, const Context& conte
     mover.spoil_output(block_index());
     any_in_block(false);
   } else {
-    meeting.leave(mover.bytes_to(meeting.peer()));
+    meeting.leave();
     if (records) record_collective(context, call, start, now());
   }
   if (thread_index() != 0) return;

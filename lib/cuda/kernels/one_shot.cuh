@@ -74,7 +74,7 @@ struct OneShotMover {
   INLINE bool run(const Met& meeting, bool failed) const {
     const bool moves = thread_index() < args.block_words;
     u64 words[WAYS] = {};
-    if (!failed) meeting.greet();
+    if (!failed) meeting.greet(bytes_to(meeting.peer()));
     if (moves) SPECIALISED(send, meeting, words, failed);
     if (failed || !meeting.await_greeting()) return false;
     return !moves || SPECIALISED(receive, meeting, words);

@@ -41,7 +41,7 @@ struct Group {
       const Meeting<ManyCalls> meeting = {args.context, stage.endpoints, args.ring, turn, part, fingerprint_of(call, part ? 0 : number), {number}};
       const GeneralMover mover = {args, call, stage};
       if (any_in_block(!mover.run(meeting, false))) return;
-      meeting.leave(mover.bytes_to(meeting.peer()));
+      meeting.leave();
     }
     reach(args.count);
   }
@@ -63,14 +63,14 @@ struct Group {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(TWO_SHOT_THREADS, 1) allfold_one_shot_group(const OneShotGroup group) {
+extern "C" __global__ void __launch_bounds__(STAGE_THREADS + ONE_SHOT_RANKS, 1) allfold_one_shot_group(const OneShotGroup group) {
   __shared__ Stage stage;
   __shared__ SmallCall calls[GROUP_COLLECTIVES];
   __shared__ u64 times[2];
   const SmallCalls& args = group.shared;
   const Context& context = args.context;
   // A warp reads the arguments an address at a time, so all warps share the work.
-  const u32 spread = TWO_SHOT_THREADS / GROUP_COLLECTIVES;
+  const u32 spread = STAGE_THREADS / GROUP_COLLECTIVES;
   if (thread_index() % spread == 0 && thread_index() / spread < args.count) calls[thread_index() / spread] = group.calls[thread_index() / spread];
   stage.prepare(args);
   await_previous_kernel();

@@ -65,6 +65,10 @@ template <class List> struct Item {
     peer = route.peer, channel = item - route.first_item, sends = route.shape % 2;
     index = route.first_operation, end = index + route.shape / 2;
     twin = peer == args.context.rank ? end - index : 0;
+  }
+
+  // The rest, which needs what earlier kernels have left.
+  INLINE void resume() {
     queue.open(args.context, peer, args.first_queue + channel, channel, sends);
     number = counters()->calls, overflow.ring = counters()->overflow_ring, overflow.first = counters()->overflow_first;
     start_operation();
@@ -164,11 +168,13 @@ template <class List> INLINE void run_point_to_point(const PointToPointGroup& ar
   __shared__ Stopwatch stopwatches[BLOCK_TEAMS * TEAM_THREADS];
   Item<List> item(args, stopwatches[thread_index()]);
   item.stopwatch.waiting = 0;
-  await_previous_kernel();
-  if (block_index() == 0 && thread_index() == block_threads() - 1) note_active(args.context);
   if (minds) item.open(team.index + team.member * teams);
+  await_previous_kernel();
+  const bool had_failed = has_failed(args.context);
+  if (block_index() == 0 && thread_index() == block_threads() - 1) note_active(args.context);
+  if (minds) item.resume();
 
-  bool failed = team.any(has_failed(args.context));
+  bool failed = team.any(had_failed);
   // The loops end with their barrier. One at the head may be copied onto both sides of the branch before it,
   // and the threads of a warp would then meet at different ones.
 #pragma unroll 1
@@ -195,6 +201,8 @@ template <class List> INLINE void run_point_to_point(const PointToPointGroup& ar
     for (u32 i = 0; i < items; i++) spoil(team.entries[2 * i + 1].address, team.entries[2 * i + 1].bytes, team.member, TEAM_THREADS);
     if (spoils) item.step();
   }
+  // The next kernel takes room, which is there only once no team of the block waits.
+  if (block_threads() == TEAM_THREADS && !failed && !(args.context.flags & PROXIED)) admit_next_kernel();
   if (!minds) return;
   item.close();
   // Once the kernel ends, the caller may end its process.

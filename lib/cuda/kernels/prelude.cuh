@@ -74,6 +74,13 @@ INLINE bool any_at_barrier(u32 barrier, u32 threads, bool yes) {
 }
 INLINE bool any_in_block(bool yes) { return any_at_barrier(0, block_threads(), yes); }
 
+// Keeps a compiler from working out before a loop what follows from `value`. That takes registers, and what all
+// threads spill does not fit the cache.
+INLINE u32 opaque(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 INLINE u32 highest_bit(u32 bits) {
   u32 position;
   asm("bfind.u32 %0, %1;" : "=r"(position) : "r"(bits));

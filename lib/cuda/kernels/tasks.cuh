@@ -13,7 +13,9 @@ struct Entry {
   u64 address;  // 0 for a destination that needs no writing.
   u32 bytes;
   u8 sources, destinations;
-  u8 action : 2, finishes : 1, partial : 1, streaming : 1;
+  u8 action : 1, finishes : 1, partial : 1, streaming : 1;
+  // Whether 16 bytes before it, and 32 after it, may be read, and whether the rest of its outer vectors may be written.
+  u8 has_room_before : 1, has_room_after : 1, is_padded : 1;
   u8 level;
 };
 
@@ -75,7 +77,7 @@ template <u32 ROWS> INLINE void realign(Vector (&v)[ROWS], u64 address, bool str
   }
 }
 
-template <u32 ROWS> INLINE void store_rows(const Vector (&v)[ROWS], const Entry* to, const Entry* end, u32 offset, i32 rows) {
+template <u32 ROWS, class Offset> INLINE void store_rows(const Vector (&v)[ROWS], const Entry* to, const Entry* end, Offset offset, i32 rows) {
 #pragma unroll 1
   for (; to < end; to++) {
     const u64 address = to->address + offset;
@@ -90,6 +92,24 @@ template <u32 ROWS> INLINE void store_rows(const Vector (&v)[ROWS], const Entry*
         if (j < rows) store128_plain(address + j * ROW_BYTES, v[j]);
     }
   }
+}
+
+// Of a vector for offset `at`, the part that lies within `bytes` at `address`.
+OUTLINE void store_within(u64 address, u32 bytes, i32 at, Vector v) {
+  if (at >= 0 && u32(at) + 16 <= bytes) return store_misaligned(address + at, 16, v);
+  const u32 words[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+  for (i32 i = 0; i < 16; i++)
+    if (u32(at + i) < bytes) store8_plain(address + at + i, words[i / 4] >> 8 * (i % 4));
+}
+
+// As store_rows, for one destination at any address, and vectors that may reach past its ends.
+template <u32 ROWS> INLINE void store_rows_within(const Vector (&v)[ROWS], const Entry* to, i32 at, i32 rows) {
+  const bool is_inside = at >= 0 && at + (least(rows, i32(ROWS)) - 1) * ROW_BYTES + 16 <= to->bytes;
+  if (!to->address || ((to->address + at) % 16 == 0 && (is_inside || to->is_padded))) return store_rows(v, to, to + 1, at, rows);
+#pragma unroll
+  for (i32 j = 0; j < i32(ROWS); j++)
+    if (j < rows) store_within(to->address, to->bytes, at + j * ROW_BYTES, v[j]);
 }
 
 struct Warp {
@@ -115,6 +135,22 @@ struct AlignedCopy {
     Vector v[TILE_VECTORS] = {};
     load_rows(v, task->address + at, task->streaming, rows);
     store_rows(v, task + 1, task + 1 + task->destinations, at, rows);
+  }
+};
+
+INLINE bool is_skewed_alike(const Entry* a, const Entry* b) { return (a->address ^ b->address) % 16 == 0; }
+
+// Copies whole aligned vectors to the destinations that start as far into one as the source does.
+struct SkewedCopy {
+  const Entry* task;
+
+  INLINE void operator()(u32 offset, i32 rows) const {
+    const i32 at = offset - u32(task->address) % 16;
+    Vector v[TILE_VECTORS] = {};
+    load_rows(v, task->address + at, task->streaming, rows);
+#pragma unroll 1
+    for (const Entry* to = task + 1; to <= task + task->destinations; to++)
+      if (is_skewed_alike(task, to)) store_rows_within(v, to, at, rows);
   }
 };
 
@@ -149,10 +185,19 @@ INLINE void copy_ends(Warp& warp, const Entry* task, const Entry* to, const Entr
   warp.pass(1);
 }
 
-OUTLINE u32 copy_misaligned(Warp warp, const Entry* task) {
+// SKEWS says whether messages may start within a vector.
+template <bool SKEWS> OUTLINE u32 copy_misaligned(Warp warp, const Entry* task) {
+  const u32 skew = task->address % 16, vectors = task->has_room_after ? skew + task->bytes : (skew + task->bytes) & ~15u;
+  bool is_copied = false;
 #pragma unroll 1
   for (const Entry* to = task + 1; to <= task + task->destinations; to++) {
     if (!to->address) continue;
+    if (SKEWS && is_skewed_alike(task, to) && vectors > skew) {
+      if (!is_copied) warp.share<TILE_VECTORS>(vectors, SkewedCopy{task});
+      if (vectors - skew < task->bytes) copy_ends(warp, task, to, to + 1, 0, vectors - skew);
+      is_copied = true;
+      continue;
+    }
     const u32 head = least(-u32(to->address) % 16, task->bytes), rest = task->bytes - head;
     const u32 body = rest < 32 ? 0 : (rest - 16) & ~15u;
     warp.share<SPLICED_ROWS>(body, SplicedCopy{task->address + head, to->address + head, task->streaming != 0, to->streaming != 0});
@@ -169,13 +214,13 @@ INLINE bool is_aligned(const Entry* task, u32 first = 0) {
   return bits % 16 == 0;
 }
 
-INLINE void copy(Warp& warp, const Entry* task, bool aligned) {
+template <bool SKEWS = false> INLINE void copy(Warp& warp, const Entry* task, bool aligned) {
   // There is nothing to do where every destination is the source, or a peer that reads the source itself.
   u32 first = 1;
 #pragma unroll 1
   for (; !task[first].address || task[first].address == task->address; first++)
     if (first == task->destinations) return;
-  if (!aligned) return void(warp.turn = copy_misaligned(warp, task));
+  if (!aligned) return void(warp.turn = copy_misaligned<SKEWS>(warp, task));
   warp.share<TILE_VECTORS>(task->bytes & ~15u, AlignedCopy{task});
   if (task->bytes % 16) copy_ends(warp, task, task + 1, task + 1 + task->destinations, 0, task->bytes & ~15u);
 }

@@ -203,7 +203,7 @@ struct TwoShotMover {
   }
 
   INLINE bool run(const Met& meeting, bool failed) const {
-    if (!failed) meeting.greet();
+    if (!failed) meeting.greet(bytes_to(meeting.peer()));
     if (!failed && multiplies()) meeting.offer_factor(two_shot.one_shot.reduction, factors, WAYS);
     const u32 ranks = two_shot.one_shot.context.ranks;
     return ranks > 4 ? run_for<8>(meeting, !failed) : ranks > 2 ? run_for<4>(meeting, !failed) : run_for<2>(meeting, !failed);

@@ -36,27 +36,41 @@ template <u32 N> INLINE void fold_plain(Vector (&v)[N], Shape shape, u32 type, u
     if (starts_run(j, shape)) v[j] = with_one_nan(shape.divisor ? averaged(v[j], shape.divisor, type) : v[j], type);
 }
 
+// Makes a sum's product with the rounded inverse of a few ranks into the rounded quotient, without a division's long code.
+// The remainder is exact. Only a quotient that lies halfway between two floats could go wrong, and no sum of narrow floats has one.
+struct ExactQuotient {
+  float divisor, inverse;
+
+  INLINE u32 operator()(u32 sum, u32 product) const {
+    const float remainder = multiply_add(from_bits(product), -divisor, from_bits(sum));
+    return remainder < 0 || remainder > 0 ? bits_of(multiply_add(remainder, inverse, from_bits(product))) : product;
+  }
+};
+
 // For floats that are narrower than their partial results, which would not all fit the registers. So it folds the first
-// four bytes of each vector, and turns the vectors, four times. Of a vector of floats, 16-bit types use only half.
+// four bytes of each vector, eight vectors at a time, and turns the vectors, four times. Of a vector of floats, 16-bit types use only half.
 template <u32 N> struct NarrowFold {
   Vector (&v)[N];
   Shape shape;
   u32 operation;
   const u64* factors;
+  u32 inverse;  // Of the divisor, or 1.
+
+  INLINE NarrowFold(Vector (&v)[N], Shape shape, u32 operation, const u64* factors)
+      : v(v), shape(shape), operation(operation), factors(factors), inverse(bits_of(shape.scales_exactly() ? shape.factor() : divide(1.0f, float(shape.divisor)))) {}
 
   template <u32 OPERATION, class Format> INLINE Vector widened(u32 j) const {
     const Vector floats = widen_four(Format(), v[j].x);
     if (OPERATION != PREMULSUM) return floats;
-    const u32 factor = u32(factors[j & (shape.ways - 1)]);
+    const u32 factor = u32(factors[j & (opaque(shape.ways) - 1)]);
     return on_words(FloatProduct())(floats, Vector{factor, factor, factor, factor});
   }
 
   template <u32 OPERATION, class Format> INLINE u32 finished(Vector floats) const {
-    if (OPERATION == SUM && shape.scales_exactly()) {
-      const u32 factor = bits_of(shape.factor());
-      floats = on_words(FloatProduct())(floats, Vector{factor, factor, factor, factor});
-    } else if (OPERATION == SUM) {
-      floats = vector_of(averaged(join(floats.x, floats.y), shape.divisor, FLOAT32), Format::SIZE == 1 ? averaged(join(floats.z, floats.w), shape.divisor, FLOAT32) : 0);
+    if (OPERATION == SUM) {
+      const Vector sums = floats;
+      floats = on_words(FloatProduct())(sums, Vector{inverse, inverse, inverse, inverse});
+      if (!shape.scales_exactly()) floats = on_words(ExactQuotient{float(shape.divisor), from_bits(inverse)})(sums, floats);
     }
     return u32(narrow_four(Format(), Format::SIZE == 1 ? with_one_nan(floats, FLOAT32) : floats));
   }
@@ -64,15 +78,24 @@ template <u32 N> struct NarrowFold {
   template <u32 OPERATION, class Format, class Operator> INLINE void fold(Operator op) const {
 #pragma unroll 1
     for (u32 column = 0; column < 4; column++) {
-      Vector pairs[N / 2];
+      Vector halves[N / WAYS];
 #pragma unroll
-      for (u32 j = 0; j < N; j += 2) pairs[j / 2] = op(widened<OPERATION, Format>(j), widened<OPERATION, Format>(j + 1));
-      Levels<N / 2>{pairs, shape.ways / 2}(op);
+      for (u32 first = 0; first < N; first += WAYS) {
+        Vector pairs[WAYS / 2];
 #pragma unroll
-      for (u32 j = 0; j < N; j++) {
-        v[j].x = v[j].y, v[j].y = v[j].z, v[j].z = v[j].w;
-        if (j % 2 == 0 && starts_run(j, shape)) v[j].w = finished<OPERATION, Format>(pairs[j / 2]);
+        for (u32 j = 0; j < WAYS; j += 2) pairs[j / 2] = op(widened<OPERATION, Format>(first + j), widened<OPERATION, Format>(first + j + 1));
+        Levels<WAYS / 2>{pairs, shape.ways / 2}(op);
+        halves[first / WAYS] = pairs[0];
+#pragma unroll
+        for (u32 j = first; j < first + WAYS; j++) {
+          v[j].x = v[j].y, v[j].y = v[j].z, v[j].z = v[j].w;
+          if (j % 2 == 0 && j != first && starts_run(j, shape)) v[j].w = finished<OPERATION, Format>(pairs[(j - first) / 2]);
+        }
       }
+      Levels<N / WAYS>{halves, shape.ways / WAYS}(op);
+#pragma unroll
+      for (u32 j = 0; j < N; j += WAYS)
+        if (starts_run(j, shape)) v[j].w = finished<OPERATION, Format>(halves[j / WAYS]);
     }
   }
 
@@ -85,7 +108,7 @@ template <u32 N> struct NarrowFold {
 };
 
 template <u32 N> INLINE void fold_vectors(Vector (&v)[N], Shape shape, u32 type, u32 operation, const u64* factors) {
-  if (widening_of(type)) with_narrow_format(type, NarrowFold<N>{v, shape, operation, factors});
+  if (widening_of(type)) with_narrow_format(type, NarrowFold<N>(v, shape, operation, factors));
   else fold_plain(v, shape, type, operation, factors);
 }
 
@@ -97,7 +120,7 @@ OUTLINE void fold_spilled_floats(Vector (&spilled)[WAYS], Shape shape, u32 type,
   for (u32 j = 0; j < WAYS; j++) v[j] = (j & (shape.ways - 1)) < shape.sources ? spilled[j] : vector_of(identity, identity);
   if (type == FLOAT32) fold_plain(v, shape, FLOAT32, operation, factors);
   else if (type == FLOAT64) fold_plain(v, shape, FLOAT64, operation, factors);
-  else with_narrow_format(type, NarrowFold<WAYS>{v, shape, operation, factors});
+  else with_narrow_format(type, NarrowFold<WAYS>(v, shape, operation, factors));
 #pragma unroll
   for (u32 j = 0; j < WAYS; j += 2) spilled[j] = v[j];
 }

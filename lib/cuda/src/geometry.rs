@@ -155,7 +155,13 @@ impl Geometry {
             Kind::ReduceScatter => (128 / self.ranks * KIB).clamp(16 * KIB, CACHED_MESSAGE),
             _ => CACHED_MESSAGE,
         };
-        cached.min(self.slot_bytes)
+        cached.min(self.slot_bytes) - if self.skews() { LINE_BYTES } else { 0 }
+    }
+
+    /// Whether a collective's message may start within its slot's first vector. Where a round more
+    /// costs a turn on the GPU or a trip over the network, messages fill their slots.
+    pub(crate) fn skews(&self) -> bool {
+        self.mode == Mode::Concurrent
     }
 
     /// `maps_peers` says whether the mailboxes are in device memory.

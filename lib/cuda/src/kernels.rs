@@ -1,6 +1,7 @@
 //! Loading the kernels, once per context while any communicator uses it, and launching them.
 
 use std::ffi::CStr;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::{fs, ptr};
@@ -12,12 +13,14 @@ use cudarc::driver::sys::{
     CUlaunchAttributeValue, CUlaunchConfig, CUmodule,
 };
 
+use ruzstd::decoding::StreamingDecoder;
+
 use crate::driver::output;
 use crate::stream::Target;
 use crate::{Error, Gpu, Result, layout, lock};
 
-/// All are packed with Brotli, since a wheel holds them three times.
-static BASELINE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/baseline.br"));
+/// All are packed with Zstandard, since a wheel holds them three times.
+static BASELINE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/baseline.zst"));
 /// By ascending architecture. A plain `cargo build` has none.
 static MACHINE_CODE: &[(i32, &[u8])] = include!(concat!(env!("OUT_DIR"), "/machine_code.rs"));
 static LOADED: PerProcess<Mutex<Vec<Weak<Kernels>>>> = PerProcess::new();
@@ -196,9 +199,10 @@ fn load_embedded(gpu: &Gpu) -> Result<CUmodule> {
     load(gpu, &unpack(BASELINE))
 }
 
-fn unpack(mut packed: &[u8]) -> Vec<u8> {
+fn unpack(packed: &[u8]) -> Vec<u8> {
     let mut image = Vec::new();
-    brotli_decompressor::BrotliDecompress(&mut packed, &mut image).expect("the build packed it");
+    let mut decoder = StreamingDecoder::new(packed).expect("the build packed it");
+    decoder.read_to_end(&mut image).expect("the build packed it");
     image
 }
 

@@ -49,7 +49,7 @@ shared! {
     const LINE_BYTES = 128;
     /// The most threads in a block of the one-shot kernel.
     const ONE_SHOT_THREADS = 1024;
-    /// The most threads in a block of the two-shot kernel, and of the general one-shot kernel.
+    /// The most threads in a block of the two-shot kernel.
     const TWO_SHOT_THREADS = 512;
     /// Teams in a full block.
     const BLOCK_TEAMS = 2;
@@ -62,6 +62,8 @@ shared! {
     const ONE_SHOT_RANKS = 128;
     /// The eight-byte words that a block of that kernel folds at a time, from all ranks together.
     const STAGE_WORDS = 4096;
+    /// The most threads of such a block that move data. Further warps greet the peers.
+    const STAGE_THREADS = 512;
     /// The most blocks of the one-shot kernels.
     const ONE_SHOT_BLOCKS = 32;
     /// The most small collectives that a kernel's arguments hold.
@@ -330,8 +332,11 @@ shared! {
         from: u32,
         to: u32,
         /// By how many iterations its round lags.
-        lag: u32,
-        /// The block of the buffer that `zero_copy_place` names. In an uneven call, the index of
+        lag: u16,
+        /// One more than the place of the step's own buffer, where its messages may start as far
+        /// into a vector as that does. Otherwise 0.
+        anchor: u16,
+        /// The block of the buffer that `zero_copy_place` or `anchor` names. In an uneven call, the index of
         /// its [`Block`].
         block: u32,
         /// Operands in its batch.

@@ -44,7 +44,7 @@ pub use gpu::{Gpu, GpuInfo, Survey, survey};
 pub use kernels::machine_code;
 pub use launch::{Put, PutTarget};
 pub use memory::Allocation;
-pub use pointer::is_stream_ordered;
+pub use pointer::{allocation_around, is_stream_ordered};
 pub use proxy::nap;
 pub use relay_rings::{Part, RelayRings};
 pub use status::{Mismatch, Observation};

@@ -1,5 +1,7 @@
 //! Telling memory that the GPU must move from memory that the CPU can.
 
+use std::ops::Range;
+
 use cudarc::driver::sys::CUpointer_attribute;
 
 use crate::driver::{Driver, code};
@@ -20,6 +22,14 @@ pub fn is_stream_ordered(address: *const u8) -> bool {
         code::NOT_INITIALIZED | code::STUB_LIBRARY | code::NO_DEVICE => false,
         _ => !is_readable(address),
     }
+}
+
+/// The addresses of the allocation that holds `address`, if the driver knows of one.
+pub fn allocation_around(address: *const u8) -> Option<Range<usize>> {
+    let (mut start, mut bytes) = (0, 0);
+    // SAFETY: the driver only looks the address up, and writes to locals.
+    let status = unsafe { Driver::get()?.allocation_of?(&mut start, &mut bytes, address as u64) };
+    (status == 0).then(|| start as usize..start as usize + bytes)
 }
 
 /// Has the kernel read the word that holds the address, which fails where the CPU would fault.

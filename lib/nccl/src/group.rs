@@ -15,8 +15,13 @@ use allfold::{
 };
 
 use crate::{
-    Result, abi::ncclSimInfo_t, handle::Held, member::GROUP_IS_JOINING, placement::Placement,
-    progress::Progress, versioned::Versioned,
+    Result,
+    abi::ncclSimInfo_t,
+    handle::Held,
+    member::GROUP_IS_JOINING,
+    placement::{self, Placement},
+    progress::Progress,
+    versioned::Versioned,
 };
 
 /// The most calls that the lists keep room for, so that one huge group holds no memory.
@@ -54,7 +59,9 @@ pub(crate) fn is_open() -> bool {
 }
 
 pub(crate) fn start() -> Result {
-    DEPTH.set(DEPTH.get() + 1);
+    if DEPTH.replace(DEPTH.get() + 1) == 0 {
+        placement::remember_allocations(true);
+    }
     Ok(())
 }
 
@@ -145,6 +152,7 @@ pub(crate) fn end() -> Result<Progress> {
         return Ok(Progress::Done);
     }
     GROUP_IS_JOINING.set(false);
+    placement::remember_allocations(false);
     // A thread whose storage has gone can have queued nothing. Exit handlers end such groups.
     GROUP.try_with(|group| Ending(&mut group.borrow_mut()).run()).unwrap_or(Ok(Progress::Done))
 }

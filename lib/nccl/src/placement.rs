@@ -1,6 +1,6 @@
 //! Telling from a call's addresses whether the GPU or the CPU runs it, since the C API does not say.
 
-use std::ptr;
+use std::{cell::Cell, ptr};
 
 use allfold::{
     Communicator,
@@ -71,7 +71,47 @@ fn arguments(
     let (mut on_gpu, mut on_host) = (None, None);
     // A NULL buffer is left for validation to report.
     for (name, address, _) in used.into_iter().filter(|&(_, at, used)| used && !at.is_null()) {
-        *if raw::is_stream_ordered(address) { &mut on_gpu } else { &mut on_host } = Some(name);
+        *if is_stream_ordered(address) { &mut on_gpu } else { &mut on_host } = Some(name);
     }
     (on_gpu, on_host)
+}
+
+/// What an open group knows of the GPU's memory. Its calls' buffers last until it ends, and most
+/// lie in a few allocations, so it need not ask the driver about each.
+#[derive(Clone, Copy)]
+struct Known {
+    questions: usize,
+    /// The start and the length of the latest ones.
+    allocations: [(usize, usize); 4],
+}
+
+thread_local! {
+    static KNOWN: Cell<Option<Known>> = const { Cell::new(None) };
+}
+
+/// Forgets all allocations, and says whether to remember them from now on.
+#[inline]
+pub(crate) fn remember_allocations(remembers: bool) {
+    KNOWN.set(remembers.then_some(Known { questions: 0, allocations: [(0, 0); 4] }));
+}
+
+#[inline]
+fn is_stream_ordered(address: *const u8) -> bool {
+    /// Learning an allocation takes a second question, which a short group does not earn back.
+    const PLAIN_QUESTIONS: usize = 4;
+    let Some(mut known) = KNOWN.get() else { return raw::is_stream_ordered(address) };
+    if known.allocations.iter().any(|&(start, len)| address.addr().wrapping_sub(start) < len) {
+        return true;
+    }
+    if !raw::is_stream_ordered(address) {
+        return false;
+    }
+    known.questions += 1;
+    if known.questions > PLAIN_QUESTIONS
+        && let Some(range) = raw::allocation_around(address)
+    {
+        known.allocations[known.questions % known.allocations.len()] = (range.start, range.len());
+    }
+    KNOWN.set(Some(known));
+    true
 }

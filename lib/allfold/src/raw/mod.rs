@@ -9,7 +9,7 @@ mod probe;
 
 use std::time::Duration;
 
-pub use allfold_cuda::{Stream, is_stream_ordered};
+pub use allfold_cuda::{Stream, allocation_around, is_stream_ordered};
 pub use allfold_fold::{Operator, reference};
 pub use allfold_os::Process;
 pub use allfold_plan::{Block, Call, Kind, Scalar};

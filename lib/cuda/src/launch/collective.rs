@@ -123,9 +123,9 @@ impl Launcher {
             scratch_units: schedule.scratch_units as u32,
             program_stride: if plans.len() > 1 { program.operands } else { 0 },
         };
-        // The flat fold can follow a misaligned output of two ranks.
-        let is_skewed =
-            ranks == 2 && call.kind != Kind::AllReduce && !buffers[1].is_multiple_of(16);
+        // Only the flat fold can follow buffers that start within a vector.
+        let stride = if call.kind == Kind::ReduceScatter { call.block_bytes() as u64 } else { 0 };
+        let is_skewed = !(buffers[0] | buffers[1] | stride).is_multiple_of(16);
         let sources = program.alike_sources.filter(|_| !uneven);
         let shares_factors = planned.operator != call.operator;
         let sums = sources.filter(|_| !shares_factors).is_some_and(|it| {

@@ -7,14 +7,16 @@ use super::{Launcher, is_plain_sum, reduction_of};
 use crate::Result;
 use crate::geometry::Geometry;
 use crate::layout::{
-    FOLDS, GeneralOneShot, ONE_SHOT_THREADS, OneShot, READS_BLOCKS, Reduction, SmallCall,
-    SmallCalls, TWO_SHOT_THREADS, WARP, WAYS, WRITES_BLOCKS,
+    FOLDS, GeneralOneShot, ONE_SHOT_THREADS, OneShot, READS_BLOCKS, Reduction, STAGE_THREADS,
+    SmallCall, SmallCalls, WARP, WAYS, WRITES_BLOCKS,
 };
 use crate::status::words_of;
 use crate::stream::Target;
 
 /// Words for one meeting before another is added: for each rank, and for all of them together.
 const MEETING_WORDS: [u32; 2] = [256, 2048];
+/// Up to so many words from all ranks, a thread for each is done sooner than one thread for all ranks.
+const FEW_WORDS: u32 = 256;
 
 /// A call's meetings, and the words that each moves per peer. They are the same on every rank.
 #[inline]
@@ -88,16 +90,17 @@ impl Launcher {
     ) -> Result<()> {
         let (geometry, bytes) = (&self.rig.geometry, call.block_bytes() as u32);
         let (ranks, (blocks, block_words)) = (geometry.ranks, meetings_of(call, geometry));
-        if ranks > WAYS || call.kind.reduces() && !is_plain_sum(call, ranks) {
+        let is_few = ranks > 2 && ranks * bytes.div_ceil(8) <= FEW_WORDS;
+        if ranks > WAYS || is_few || call.kind.reduces() && !is_plain_sum(call, ranks) {
             let Reduction { scalar, scalar_at, .. } = reduction_of(call);
             let shared = SmallCalls { scalar, scalar_at, ..self.small_calls(target) };
             let call = small_call(call, lowering, geometry);
             let row = bytes.div_ceil(8).min(block_words).next_power_of_two();
             let items = u32::from(call.sends.max(call.receives)) * row;
             // More warps compare the fingerprints while the rest wait for data.
-            let threads = items.next_multiple_of(WARP) + ranks.next_multiple_of(WARP);
-            let (arguments, threads) =
-                (GeneralOneShot { shared, call }, threads.min(TWO_SHOT_THREADS));
+            let threads =
+                items.clamp(1, STAGE_THREADS).next_multiple_of(WARP) + ranks.next_multiple_of(WARP);
+            let arguments = GeneralOneShot { shared, call };
             // SAFETY: the caller's promise.
             return unsafe { self.launch_meeting(&arguments, blocks, threads, blocks, target) };
         }

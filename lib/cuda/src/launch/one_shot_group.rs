@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 use super::one_shot::{meetings_of, small_call};
 use super::{Launcher, reduction_of};
 use crate::Result;
-use crate::layout::{OneShotGroup, Reduction, TWO_SHOT_THREADS};
+use crate::layout::{OneShotGroup, Reduction, STAGE_THREADS, WARP};
 use crate::stream::Target;
 
 /// The addresses that some calls read, or that they write.
@@ -76,13 +76,12 @@ impl Launcher {
         }
         (shared.scalar, shared.scalar_at) = multiplier.unwrap_or_default();
         let (count, blocks) = (shared.count, shared.ring.lanes.min(shared.meetings.into()));
+        let threads = STAGE_THREADS + geometry.ranks.next_multiple_of(WARP);
         // SAFETY: the caller's promise.
         unsafe {
             match count {
                 0 | 1 => self.launch(&calls[0], target).map(|()| 1),
-                _ => self
-                    .launch_meeting(&group, blocks, TWO_SHOT_THREADS, 1, target)
-                    .map(|()| count.into()),
+                _ => self.launch_meeting(&group, blocks, threads, 1, target).map(|()| count.into()),
             }
         }
     }

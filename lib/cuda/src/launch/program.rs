@@ -39,6 +39,8 @@ struct Variant {
     premultiplied: bool,
     /// Whether a message for several peers goes into the multicast buffer.
     multicasts: bool,
+    /// Whether slots have room for messages that start within a vector.
+    skews: bool,
     uneven: bool,
 }
 
@@ -58,15 +60,16 @@ struct Arena {
 pub(super) struct Programs {
     arenas: Vec<Arena>,
     virtual_memory: bool,
+    skews: bool,
     /// By the first plan's address, which the planner keeps, and the number of plans.
     known: HashMap<(usize, usize, Variant), Program>,
 }
 
 impl Programs {
     /// `device` has room for the first arena.
-    pub(super) fn new(gpu: &Gpu, device: u64, virtual_memory: bool) -> Result<Self> {
+    pub(super) fn new(gpu: &Gpu, device: u64, virtual_memory: bool, skews: bool) -> Result<Self> {
         let first = Arena { device, host: Pinned::new(gpu, ARENA_BYTES)?, used: 0, _memory: None };
-        Ok(Self { arenas: vec![first], virtual_memory, known: HashMap::new() })
+        Ok(Self { arenas: vec![first], virtual_memory, skews, known: HashMap::new() })
     }
 
     /// The program of one plan, or of one for each channel. It is there when `target` gets to it.
@@ -83,6 +86,7 @@ impl Programs {
             widens,
             premultiplied: call.is_premultiplied(),
             multicasts,
+            skews: self.skews,
             uneven: call.kind.is_uneven(),
         };
         let program = match self.known.entry((Arc::as_ptr(&plans[0]).addr(), plans.len(), variant))
@@ -198,19 +202,22 @@ fn depth_of(step: &Step) -> u32 {
 fn operands_of(plan: &Plan, step: &Step, variant: Variant) -> Vec<Operand> {
     let multicast_buffer = variant.multicasts.then_some((PLACE_MULTICAST_BUFFER as u8, 0));
     let readable = multicast_buffer.or(plan.zero_copy_source(step, false).map(encode));
+    // All the blocks of a step are equally long, and the first is the one that it can send with
+    // zero copy.
+    let first = step.places().map(|(place, _)| encode(place)).find(|it| it.0 != PLACE_PEER as u8);
+    let anchor = first.filter(|_| variant.skews && !plan.widens && !variant.uneven);
     let shared = Operand {
         from: step.span.from,
         to: step.span.to,
-        lag: if plan.pipelined { step.stage } else { 0 },
+        lag: if plan.pipelined { step.stage as u16 } else { 0 },
+        anchor: anchor.map_or(0, |(place, _)| u16::from(place) + 1),
         sources: step.sources.len() as u8,
         destinations: (step.destinations.len() + usize::from(variant.multicasts)) as u8,
         action: if step.action == Action::Copy { ACTION_COPY } else { ACTION_FOLD } as u8,
         finishes: (step.action == Action::Fold(Output::Final)).into(),
         ..Operand::zeroed()
     };
-    // All the blocks of a step are equally long, and the first is the one that it can send with
-    // zero copy.
-    let first = step.places().map(|(place, _)| encode(place)).find(|it| it.0 != PLACE_PEER as u8);
+
     let listed = |(place, index): (u8, u32)| 2 * index + u32::from(place);
     let at = |(place, index), form| Operand {
         place,
@@ -229,17 +236,20 @@ fn operands_of(plan: &Plan, step: &Step, variant: Variant) -> Vec<Operand> {
         ..at(encode(source.place), source.form)
     });
     let destinations = step.destinations.iter().map(|&place| {
-        let (zero_copy_place, readable_block) = readable
-            .filter(|_| place.peer().is_some())
-            .map_or((0, 0), |(place, block)| (place + 1, block));
+        let readable = readable.filter(|_| place.peer().is_some());
+        let zero_copy_place = readable.map_or(0, |(place, _)| place + 1);
         let operand = at(encode(place), step.result_form());
-        let block = if variant.uneven { operand.block } else { readable_block };
+        let block = match readable.or(anchor) {
+            _ if variant.uneven => operand.block,
+            buffer => buffer.map_or(0, |(_, block)| block),
+        };
         Operand { writes: 1, track: track(place), zero_copy_place, block, ..operand }
     });
     sources
         .chain(destinations)
         .chain(multicast_buffer.map(|multicast_buffer| Operand {
             writes: 1,
+            block: 0,
             ..at(multicast_buffer, step.result_form())
         }))
         .collect()

@@ -101,6 +101,21 @@ pub(crate) fn random_calls(rank: &mut Rank) -> Result<()> {
     Ok(())
 }
 
+/// Buffers that start equally far into a vector on every rank, as slices of equal tensors do.
+pub(crate) fn skewed_alike(rank: &mut Rank) -> Result<()> {
+    let (own, ranks) = (rank.world.rank(), rank.world.size());
+    let kinds = [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter, Kind::Broadcast];
+    for kind in kinds.into_iter().cycle().take(rank.cases) {
+        let case = Case::random_of_size(&mut rank.shared, ranks, 0);
+        let count = scaled(12 << 20) / ranks / case.data_type.size() + rank.shared.usize(..999);
+        let case = Case { kind, count, ..case };
+        let image =
+            case::image(&[case], own, ranks, &mut rank.shared.fork(), rank.own.u64(..1 << 40));
+        rank.compare(&image).with_context(|| format!("{case:?}"))?;
+    }
+    Ok(())
+}
+
 /// Each of them empty, short and in many rounds, then as one graph.
 pub(crate) fn scans_and_uneven_calls(rank: &mut Rank) -> Result<()> {
     let ranks = rank.world.size();

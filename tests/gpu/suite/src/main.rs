@@ -43,6 +43,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("reductions", collectives::every_reduction),
     ("blanks", collectives::blanks),
     ("random", collectives::random_calls),
+    ("random", collectives::skewed_alike),
     ("random", collectives::scans_and_uneven_calls),
     ("transfers", collectives::transfers),
     ("groups", groups::grouped_differently),

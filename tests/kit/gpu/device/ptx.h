@@ -90,6 +90,7 @@ inline void cvt_f16x2_e4m3x2(u32& to, u16 from) {
 
 template <class T> INSTRUCTION void add(T& to, T a, T b) { to = a + b; }
 template <class T> INSTRUCTION void mul(T& to, T a, T b) { to = a * b; }
+template <class T> INSTRUCTION void fma(T& to, T a, T b, T c) { to = __builtin_fmaf(a, b, c); }
 template <class T> INSTRUCTION void div(T& to, T a, T b) { to = a / b; }
 template <class T> INSTRUCTION void min_NaN(T& to, T a, T b) { to = a != a || b != b ? __builtin_nanf("") : a < b || (a == b && __builtin_signbit(a)) ? a : b; }
 template <class T> INSTRUCTION void setp_ne(bool& to, T a, T b) { to = a != b; }
