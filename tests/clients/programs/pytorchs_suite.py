@@ -24,10 +24,6 @@ from torch.testing._internal.common_distributed import TEST_SKIPS  # noqa: E402
 from torch.testing._internal.common_utils import set_rng_seed  # noqa: E402
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
-# It wants the backend's name in DDP's log, where PyTorch writes "custom" for any that it does not
-# ship. Were ours to pass for "gloo" there, DDP would take it for Gloo's C++ class.
-ONLY_FOR_GLOO = {"test_ddp_logging_data_cpu"}
-
 
 class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     pass
@@ -37,7 +33,7 @@ def passes(name):
     """False if it needs what is not here, such as a GPU."""
     test = Tests(name)
     test.rank, test.file_name = RANK, str(FOLDER / name)
-    if name in ONLY_FOR_GLOO or getattr(getattr(Tests, name), "__unittest_skip__", False):
+    if getattr(getattr(Tests, name), "__unittest_skip__", False):
         return False
     # Some tests leave it on.
     os.environ.pop("TORCH_DISTRIBUTED_DEBUG", None)
@@ -73,7 +69,7 @@ def every_test_that_needs_no_gpu():
             failed.append(traceback.format_exc())
     print(f"{passed} passed")
     assert not failed, "\n".join(failed)
-    assert passed >= 89
+    assert passed >= 90
 
 
 run_checks()

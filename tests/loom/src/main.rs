@@ -6,7 +6,10 @@
 #[path = "../../../lib/transport/src/shm/doorbell.rs"]
 mod doorbell;
 mod kernel;
-#[expect(dead_code, reason = "prefetching is no part of the protocol")]
+#[expect(
+    dead_code,
+    reason = "prefetching is no part of the protocol, and two cells get their credit one by one"
+)]
 #[path = "../../../lib/transport/src/shm/ring.rs"]
 mod ring;
 mod sync;

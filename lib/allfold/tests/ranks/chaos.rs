@@ -1,6 +1,7 @@
 //! Jobs of random size, placement and calls, in which one rank is killed, stopped, or disagrees.
 //!
-//! `CHAOS_JOBS=2000` runs more of them, and `CHAOS_JOBS=17..18` one again.
+//! `CHAOS_JOBS=2000` runs more of them, and `CHAOS_JOBS=17..18` one again. An emulated machine needs
+//! `CHAOS_WORKERS=1` and a smaller `CHAOS_BYTES`.
 
 use std::{
     collections::BTreeMap,
@@ -68,10 +69,18 @@ impl Scenario {
     }
 }
 
+fn setting(name: &str, usual: usize) -> usize {
+    env::var(name).map_or(usual, |value| value.parse().unwrap())
+}
+
+fn most_bytes() -> usize {
+    setting("CHAOS_BYTES", 1 << 21)
+}
+
 /// A call that differs from `case` in one argument that counts.
 fn altered(case: Case, random: &mut Rng, size: usize) -> Case {
     loop {
-        let other = Case::random(random, size, 1 << 21);
+        let other = Case::random(random, size, most_bytes());
         let altered = match random.usize(..5) {
             0 => Case {
                 kind: other.kind,
@@ -107,7 +116,7 @@ fn play(rank: &Rank) {
     };
     rank.meet("joined");
     for call in 0.. {
-        let mut case = Case::random(&mut random, rank.size, 1 << 21);
+        let mut case = Case::random(&mut random, rank.size, most_bytes());
         if call == scenario.call && rank.rank == scenario.culprit {
             let signal = if scenario.fault == Fault::Kill { Signal::KILL } else { Signal::STOP };
             rank.report("fault", (now() + scenario.delay).as_micros());
@@ -199,7 +208,7 @@ fn no_hang_no_wrong_success_and_the_culprit_is_named() {
         }
     };
     // Most of a job's time is spent waiting for a timeout.
-    thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(work)));
+    thread::scope(|scope| (0..setting("CHAOS_WORKERS", 8)).for_each(|_| _ = scope.spawn(work)));
     let mut is_prompt = true;
     for (fault, mut delays) in delays.into_inner().unwrap() {
         delays.sort();

@@ -81,8 +81,10 @@ struct Pending {
 struct Queue {
     /// Oldest first.
     pending: Vec<Pending>,
-    /// Graphs are replayed unseen, so each communicator's go through one of two chains.
-    chains: [Option<Arc<Mutex<Chain>>>; 2],
+    /// Graphs are replayed unseen, so each communicator's go through one of these.
+    chains: HashMap<u32, Arc<Mutex<Chain>>>,
+    /// The communicators that have captured, which take the chains in turn.
+    chained: Vec<usize>,
 }
 
 type QueueId = (usize, Option<ThreadId>);
@@ -99,6 +101,14 @@ struct Book {
 impl Book {
     fn sharers(&self) -> u32 {
         self.claims.values().map(|claim| claim.sharers).max().unwrap_or(1)
+    }
+
+    /// How many chains there is room for, and the blocks that every communicator can have besides.
+    /// A kernel takes at most half of its rank's share.
+    fn room_for_graphs(&self) -> (u32, u32) {
+        let largest = self.claims.values().map(|claim| claim.blocks).max().unwrap_or(1);
+        let chains = (self.share / largest).max(3) - 1;
+        (chains, self.share.saturating_sub(chains * largest) / self.claims.len().max(1) as u32)
     }
 }
 
@@ -237,22 +247,28 @@ impl Admission {
         Ok(Admitted { blocks, note: Some(note) })
     }
 
-    /// A chain's nodes slow every replay, so a rank that has a GPU to itself does without.
+    /// A chain's nodes slow every replay, so a launch that always has room does without.
     fn admit_to_graph(&self, id: QueueId, target: Target, demand: Demand) -> Result<Admitted> {
+        let (chains, spare) = lock(&self.context.book).room_for_graphs();
         let blocks = match demand {
-            _ if self.claim.sharers == 1 => {
-                return Ok(Admitted { blocks: demand.most(), note: None });
+            Demand::PointToPointGroup { least, most } => {
+                return Ok(Admitted { blocks: spare.clamp(least, most), note: None });
             }
-            Demand::PointToPointGroup { least, .. } => {
-                return Ok(Admitted { blocks: least, note: None });
+            Demand::Collective(blocks) if blocks <= spare => {
+                return Ok(Admitted { blocks, note: None });
             }
             Demand::Collective(blocks) => blocks,
         };
         let new = Arc::new(Mutex::new(Chain::new(&self.gpu)?));
-        let chain = Arc::clone(
-            lock(&self.context.book).queues.entry(id).or_default().chains[self.id % 2]
-                .get_or_insert_with(|| Arc::clone(&new)),
-        );
+        let chain = {
+            let mut book = lock(&self.context.book);
+            let queue = book.queues.entry(id).or_default();
+            let turn = queue.chained.iter().position(|&it| it == self.id).unwrap_or_else(|| {
+                queue.chained.push(self.id);
+                queue.chained.len() - 1
+            });
+            Arc::clone(queue.chains.entry(turn as u32 % chains).or_insert_with(|| Arc::clone(&new)))
+        };
         lock(&chain).before(target)?;
         Ok(Admitted { blocks, note: Some(Note::Chained(chain)) })
     }

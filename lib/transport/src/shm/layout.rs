@@ -24,6 +24,8 @@ pub(super) struct Layout {
     endpoints: usize,
     /// Whether each peer has a pool of its own, so that none can use up another's room.
     private_pools: bool,
+    /// Whether a sender may wait while the ring is half empty, as no program counts on a collective's buffering.
+    pub(super) batches_credits: bool,
 }
 
 impl Layout {
@@ -31,6 +33,7 @@ impl Layout {
         Self {
             endpoints: ranks.saturating_sub(1),
             private_pools: class == TrafficClass::PointToPoint,
+            batches_credits: class == TrafficClass::Collective,
         }
     }
 

@@ -153,6 +153,16 @@ impl<'a> RingPair<'a> {
         self.incoming.consumed.0.store(self.received, Ordering::Release);
     }
 
+    /// The same, but the sender may hear of it only when half a ring has been consumed. One that runs
+    /// ahead spins on the count, so that each store to it is a cache miss.
+    #[inline]
+    pub(super) fn consume_quietly(&mut self) {
+        match self.received % (CELLS / 2) == CELLS / 2 - 1 {
+            true => self.consume(),
+            false => self.received = self.received.wrapping_add(1),
+        }
+    }
+
     /// Warns the receiver that memory we pointed it to may change from now on.
     pub(super) fn revoke(&self) {
         self.outgoing.revoked.0.store(1, Ordering::Relaxed);

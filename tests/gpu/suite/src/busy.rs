@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use allfold::Communicator;
-use allfold::cudarc::driver::CudaContext;
+
 use allfold::raw::{self, Kind};
 use anyhow::{Context, Result, ensure};
 
@@ -98,9 +98,7 @@ pub(crate) fn many_communicators(rank: &mut Rank) -> Result<()> {
         run(&worlds[index].0, image.calls(base).skip(2 * index).take(2), on(&worlds[index].1))
     };
     let mut graphs = Vec::new();
-    // Replays wait for room only where ranks share a GPU.
-    let shares_a_gpu = (CudaContext::device_count()? as usize) < ranks;
-    for round in 0..if shares_a_gpu { 8 } else { 4 } {
+    for round in 0..8 {
         if round == 4 {
             let graph = |index: usize| capture(&worlds[index].1, || launch(index, rank.arena.base));
             graphs = (0..worlds.len()).map(graph).collect::<Result<_>>()?;

@@ -1,6 +1,7 @@
 //! Jobs that suffer several faults at once, in any phase, and recover.
 //!
-//! `CHAOS_JOBS=10000` runs more of them, and `CHAOS_JOBS=17..18` one again.
+//! `CHAOS_JOBS=10000` runs more of them, and `CHAOS_JOBS=17..18` one again. The jobs over RDMA need a
+//! guest of tests/rdma/rdma-vm.
 
 mod scenario;
 mod verdict;
@@ -25,20 +26,30 @@ use crate::host::{Host, Switch, cluster};
 const HANG: Duration = Duration::from_secs(200);
 
 /// Three hosts, which serve one job after another.
-struct Cluster([Host; 3], Switch);
+enum Cluster {
+    Namespaces([Host; 3], Switch),
+    /// They differ only in their ids, and share one adapter.
+    Rdma,
+}
 
 impl Cluster {
     fn cut(&self, cut: &Cut, is_cut: bool) {
-        let host = &self.0[cut.host];
+        let Self::Namespaces(hosts, switch) = self else { panic!("these hosts have no cables") };
+        let host = &hosts[cut.host];
         match (cut.is_one_way, is_cut) {
-            (false, true) => self.1.cut_off(host),
-            (false, false) => self.1.reconnect(host),
+            (false, true) => switch.cut_off(host),
+            (false, false) => switch.reconnect(host),
             (true, _) => host.deafen(is_cut),
         }
     }
 
     fn command(&self, scenario: &Scenario, folder: &std::path::Path, rank: usize) -> Command {
-        let mut command = self.0[scenario.hosts[rank]].command(env!("CARGO_BIN_EXE_chaos-rank"));
+        let (program, host) = (env!("CARGO_BIN_EXE_chaos-rank"), scenario.hosts[rank]);
+        let mut command = match self {
+            Self::Namespaces(hosts, _) => hosts[host].command(program),
+            Self::Rdma => Command::new(program),
+        };
+        command.envs(matches!(self, Self::Rdma).then(|| ("NCCL_HOSTID", format!("host{host}"))));
         command.arg(folder).args([rank, scenario.hosts.len()].map(|it| it.to_string()));
         command.arg(if scenario.uses_shrink { "shrink" } else { "recover" });
         command.args(scenario.faults.get(&rank).iter().flat_map(|fault| fault.split(' ')));
@@ -94,17 +105,50 @@ impl Cluster {
         cut_until.and(scenario.cut.as_ref()).inspect(|cut| self.cut(cut, false));
         (said, if cut_until.is_some() { cut_at.elapsed() } else { outage })
     }
+
+    /// Runs a job and judges it. It tells the story of one that goes wrong.
+    fn try_out(&self, mut scenario: Scenario) -> (Kind, &'static str) {
+        scenario.allow_for_load();
+        let (said, outage) = self.run(&scenario);
+        scenario.note_outage(outage);
+        let verdict = judge(&scenario, &said);
+        if FAULTS.contains(&verdict) {
+            let story = said.iter().map(|lines| lines.iter().filter(|it| *it != "phase call"));
+            eprintln!("{verdict}: {scenario:?}\n{:#?}", Vec::from_iter(story.map(Vec::from_iter)));
+        }
+        (scenario.kind, verdict)
+    }
+}
+
+fn scenarios(usual: &str) -> impl Iterator<Item = Scenario> {
+    let jobs = env::var("CHAOS_JOBS").unwrap_or(usual.into());
+    let (first, end) = jobs.split_once("..").unwrap_or(("0", &jobs));
+    (first.parse().unwrap()..end.parse().unwrap()).map(Scenario::draw)
+}
+
+fn conclude(outcomes: Vec<(Kind, &str)>) {
+    let mut counts = BTreeMap::<_, u32>::new();
+    outcomes.into_iter().for_each(|outcome| *counts.entry(outcome).or_default() += 1);
+    counts.iter().for_each(|((kind, verdict), jobs)| println!("{kind:?}: {jobs} {verdict}"));
+    assert!(!counts.is_empty() && counts.keys().all(|(_, verdict)| !FAULTS.contains(verdict)));
+}
+
+#[test]
+fn over_rdma_ranks_that_are_killed_or_stopped_do_no_more_harm() {
+    let on_rdma = |mut scenario: Scenario| {
+        scenario.transport = if scenario.transport == "tcp" { "rdma" } else { "shm,rdma" };
+        Cluster::Rdma.try_out(scenario)
+    };
+    let crosses = |it: &Scenario| it.transport == "tcp" || it.hosts.iter().any(|&host| host > 0);
+    conclude(scenarios("16").filter(|it| it.cut.is_none() && crosses(it)).map(on_rdma).collect());
 }
 
 #[test]
 fn no_hang_no_wrong_success_no_wrong_culprit_and_no_split_job() {
-    let jobs = env::var("CHAOS_JOBS").unwrap_or("150".into());
-    let (first, end) = jobs.split_once("..").unwrap_or(("0", &jobs));
-    let scenarios = (first.parse().unwrap()..end.parse().unwrap()).map(Scenario::draw);
-    let (quick, slow): (Vec<_>, Vec<_>) = scenarios.partition(|it| it.kind == Kind::Kills);
+    let (quick, slow): (Vec<_>, Vec<_>) = scenarios("150").partition(|it| it.kind == Kind::Kills);
     // Slow jobs mostly wait.
     let workers = [5.min(quick.len()), 48.min(slow.len())];
-    let (queues, counts) = ([quick, slow].map(Mutex::new), Mutex::new(BTreeMap::<_, u32>::new()));
+    let (queues, outcomes) = ([quick, slow].map(Mutex::new), Mutex::new(Vec::new()));
     let built = Barrier::new(workers.iter().sum());
     let work = |queue: &Mutex<Vec<Scenario>>| {
         let (hosts, switch) = cluster([&["10.1.0.1/24"], &["10.1.0.2/24"], &["10.1.0.3/24"]]);
@@ -112,21 +156,11 @@ fn no_hang_no_wrong_success_no_wrong_culprit_and_no_split_job() {
         until("the links are up", || {
             hosts.iter().all(|it| it.sh("ip link show eth0").contains("state UP"))
         });
-        let cluster = Cluster(hosts, switch);
+        let cluster = Cluster::Namespaces(hosts, switch);
         built.wait();
-        while let Some(mut scenario) = { queue.lock().unwrap().pop() } {
-            scenario.allow_for_load();
-            let (said, outage) = cluster.run(&scenario);
-            scenario.note_outage(outage);
-            let verdict = judge(&scenario, &said);
-            if FAULTS.contains(&verdict) {
-                let story = said.iter().map(|lines| lines.iter().filter(|it| *it != "phase call"));
-                eprintln!(
-                    "{verdict}: {scenario:?}\n{:#?}",
-                    Vec::from_iter(story.map(Vec::from_iter))
-                );
-            }
-            *counts.lock().unwrap().entry((scenario.kind, verdict)).or_default() += 1;
+        while let Some(scenario) = { queue.lock().unwrap().pop() } {
+            let outcome = cluster.try_out(scenario);
+            outcomes.lock().unwrap().push(outcome);
         }
     };
     thread::scope(|scope| {
@@ -134,7 +168,5 @@ fn no_hang_no_wrong_success_no_wrong_culprit_and_no_split_job() {
             (0..workers).for_each(|_| _ = scope.spawn(|| work(queue)));
         }
     });
-    let counts = counts.into_inner().unwrap();
-    counts.iter().for_each(|((kind, verdict), jobs)| println!("{kind:?}: {jobs} {verdict}"));
-    assert!(counts.keys().all(|(_, verdict)| !FAULTS.contains(verdict)));
+    conclude(outcomes.into_inner().unwrap());
 }

@@ -21,7 +21,7 @@ def _create(where: Any, _options: object) -> Any:
     from ._group import AllfoldGroup
     from ._place import Place
 
-    _ddp.translate_builtin_hooks()
+    _ddp.adapt_ddp()
     ranks = where.global_ranks_in_group or range(where.group_size)
     place = Place(where.group_id, getattr(where, "group_desc", ""), list(ranks))
     kind = AllfoldBackend if SUBCLASSES_BACKEND else AllfoldGroup

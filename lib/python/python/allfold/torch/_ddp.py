@@ -1,4 +1,4 @@
-"""DDP's hook for float16 is in C++, and takes only a kind of future that Python cannot make."""
+"""What DDP does in C++ only for the backends that PyTorch ships."""
 
 from __future__ import annotations
 
@@ -12,20 +12,42 @@ from ._operations import Operations
 
 
 @functools.cache
-def translate_builtin_hooks() -> None:
-    """Gives models on our groups PyTorch's Python version of that hook."""
+def adapt_ddp() -> None:
+    _translate_builtin_hooks()
+    _name_the_backend_in_logs()
+
+
+def _is_on_allfold(model: Any) -> bool:
+    backend = model.process_group._get_backend(model.device)
+    return isinstance(getattr(backend, "wrapped_pg", backend), Operations)
+
+
+def _translate_builtin_hooks() -> None:
+    """The hook for float16 takes only a kind of future that Python cannot make, so models on our
+    groups get PyTorch's Python version of it."""
     register = DistributedDataParallel._register_builtin_comm_hook
 
     @functools.wraps(register)
     def register_ours(model: Any, comm_hook_type: Any) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-        group = model.process_group
-        backend = group._get_backend(model.device)
-        is_ours = isinstance(getattr(backend, "wrapped_pg", backend), Operations)
-        if is_ours and comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS:
-            model.register_comm_hook(group, fp16_compress_hook)
+        if _is_on_allfold(model) and comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS:
+            model.register_comm_hook(model.process_group, fp16_compress_hook)
         else:
             register(model, comm_hook_type)
 
     DistributedDataParallel._register_builtin_comm_hook = register_ours
+
+
+def _name_the_backend_in_logs() -> None:
+    """DDP's log calls every other backend "custom". It gets the name that the program asked for."""
+    get = DistributedDataParallel._get_ddp_logging_data
+
+    @functools.wraps(get)
+    def get_ours(model: Any) -> Any:
+        data = get(model)
+        if _is_on_allfold(model):
+            data["backend_name"] = str(dist.get_backend(model.process_group))
+        return data
+
+    DistributedDataParallel._get_ddp_logging_data = get_ours

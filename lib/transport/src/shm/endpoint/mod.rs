@@ -58,6 +58,8 @@ pub(super) struct OutOfBounds {
 #[derive(Clone, Copy)]
 enum Reading {
     Nothing,
+    /// Not even tell the peer at once, since only the cell is freed.
+    Quiet,
     /// Check that the peer has not taken its buffer back.
     ZeroCopy,
     /// Keep this bounce buffer.
@@ -78,6 +80,8 @@ pub(super) struct ShmEndpoint {
     pub(super) owes_wake: bool,
     pub(super) bounce_buffers: BounceBuffers,
     reading: Reading,
+    /// What that is for a payload that lies in its cell.
+    inline: Reading,
     /// The block, if any, of the message in each cell.
     claims: [Option<Claim>; CELLS as usize],
     /// The mark of the last zero-copy send, until the peer has read it. Its low half is the count
@@ -124,6 +128,7 @@ impl ShmEndpoint {
                 is_lower,
             ),
             reading: Reading::Nothing,
+            inline: if layout.batches_credits { Reading::Quiet } else { Reading::Nothing },
             claims: [None; CELLS as usize],
             zero_copy_mark: COMPLETE,
             allocation: None,
@@ -254,7 +259,10 @@ impl ShmEndpoint {
             fits.then(|| memory.as_ptr().wrapping_add(offset).cast_const()).ok_or_else(refusal)
         };
         let start = match word >> PLACE_SHIFT {
-            INLINE if bytes <= INLINE_BYTES => inline,
+            INLINE if bytes <= INLINE_BYTES => {
+                self.reading = self.inline;
+                inline
+            }
             ARENA if offset >= self.first_arena => {
                 let start = within(&self.segment)?;
                 if detail != 0 {
@@ -307,6 +315,7 @@ impl ShmEndpoint {
     #[inline(always)]
     pub(super) fn consume(&mut self) {
         match mem::replace(&mut self.reading, Reading::Nothing) {
+            Reading::Quiet => return self.rings.consume_quietly(),
             Reading::Nothing | Reading::ZeroCopy => {}
             Reading::BounceBuffer(number) => self.bounce_buffers.keep(number),
             // SAFETY: `peek` checked the range, which is ours alone until the cell is consumed.

@@ -55,6 +55,26 @@ fn a_cell_of_junk_never_points_outside_shared_memory() {
 }
 
 #[test]
+fn a_sender_of_short_collectives_gets_its_cells_back_half_a_ring_at_a_time() {
+    connected(2, |[mut sender, mut receiver], _, _| {
+        let header = Header { fingerprint: [0; 2], tag: 0 };
+        for turn in 0..3 * CELLS {
+            let mut sent = 0;
+            while sender.rings.has_room() {
+                // SAFETY: no byte is read.
+                unsafe { sender.publish(&header, 0, Place::Inline(ptr::dangling())) };
+                sent += 1;
+            }
+            let due =
+                if turn == 0 { CELLS } else { CELLS / 2 * u32::from(turn % (CELLS / 2) == 0) };
+            assert_eq!(sent, due, "turn {turn}");
+            assert!(matches!(receiver.peek(&Imports::default(), &Regions::default()), Ok(Some(_))));
+            receiver.consume();
+        }
+    });
+}
+
+#[test]
 fn bounce_buffers_carry_every_payload_unharmed_in_any_order_of_sending_and_receiving() {
     for ranks in [2, 3, 40] {
         connected(ranks, |mut ends, _, layout| {
