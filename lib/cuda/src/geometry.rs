@@ -223,6 +223,7 @@ impl Geometry {
                 // Whatever is received is also blanked.
                 slowdown: 1.15,
             },
+            fold_slowdown: 1.5,
         }
     }
 

@@ -249,6 +249,15 @@ impl Call {
         self.kind.reduces() && matches!(self.operator, Operator::PreMulSum)
     }
 
+    /// Whether it is a reduction that a GPU's code for sums can take, over so many ranks.
+    #[inline]
+    pub fn is_plain_sum(&self, ranks: u32) -> bool {
+        // That divides by multiplying, which gives the same bits only for a power of two.
+        let scales_exactly = self.operator == Operator::Avg && ranks.is_power_of_two();
+        (self.operator == Operator::Sum || scales_exactly)
+            && matches!(self.data_type, DataType::Float32 | DataType::Bfloat16 | DataType::Float16)
+    }
+
     /// How many ranks' inputs are in the result that `rank` of `ranks` folds, for an average to
     /// divide by.
     #[inline]

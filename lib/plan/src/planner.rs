@@ -66,7 +66,7 @@ impl Planner {
         choices
             .get_mut(index)?
             .get_or_insert_with(|| Choices::new(request(), *rank, topology, profile))
-            .best(call)
+            .best(call, topology.ranks())
     }
 
     /// The nanoseconds that the cost model gives a valid even call, once every rank has started it.

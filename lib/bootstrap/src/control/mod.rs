@@ -223,6 +223,8 @@ impl Control {
     pub(crate) fn catch_up(&mut self) {
         let peers: Vec<_> = self.neighbours.keys().copied().collect();
         peers.into_iter().for_each(|peer| self.hear(peer));
+        // The control thread wakes whoever waits for these, and will not see them arrive now.
+        self.eventful |= self.steps.values().any(|it| !it.is_empty()) || !self.overdue.is_empty();
     }
 
     fn hear_root(&mut self) {

@@ -187,10 +187,16 @@ impl Admission {
         Self { gpu: gpu.clone(), context, id, claim }
     }
 
+    /// Whether launches may have to wait for room.
+    #[inline]
+    pub(super) fn is_crowded(&self) -> bool {
+        self.context.is_crowded.load(Relaxed)
+    }
+
     /// Makes `target` wait until there is room.
     #[inline]
     pub(super) fn admit(&self, target: Target, demand: Demand) -> Result<Admitted> {
-        if !self.context.is_crowded.load(Relaxed) {
+        if !self.is_crowded() {
             return Ok(Admitted { blocks: demand.most(), note: None });
         }
         let _inside = self.gpu.enter()?;

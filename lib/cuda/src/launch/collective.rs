@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 
 use super::cut::{Cut, Dealing};
 use super::planning::Planning;
-use super::{Demand, Launcher, is_plain_sum, reduction_of};
+use super::{Demand, Launcher, reduction_of};
 use crate::Result;
 use crate::layout::{
     Collective, FLAT_WAYS, FlatCollective, GeneralCollective, SEQUENCE_COLLECTIVE, TEAM_THREADS,
@@ -129,7 +129,7 @@ impl Launcher {
         let sources = program.alike_sources.filter(|_| !uneven);
         let shares_factors = planned.operator != call.operator;
         let sums = sources.filter(|_| !shares_factors).is_some_and(|it| {
-            it == 0 || it <= WAYS && is_plain_sum(call, folded_ranks) && !is_skewed
+            it == 0 || it <= WAYS && call.is_plain_sum(folded_ranks) && !is_skewed
         });
         let is_flat = sources.is_some_and(|it| it <= FLAT_WAYS);
         let mut launch = |collective: Collective| {

@@ -24,6 +24,8 @@ struct Part<'a> {
     launched: usize,
     point_to_point: Vec<Call>,
     forks: bool,
+    /// Whether another part has collectives on the same GPU.
+    has_rival: bool,
 }
 
 fn parts<'a>(calls: &[(&'a Engine, Call, Stream)]) -> Vec<Part<'a>> {
@@ -38,6 +40,7 @@ fn parts<'a>(calls: &[(&'a Engine, Call, Stream)]) -> Vec<Part<'a>> {
                     launched: 0,
                     point_to_point: Vec::new(),
                     forks: false,
+                    has_rival: false,
                 });
                 parts.len() - 1
             });
@@ -54,11 +57,12 @@ fn parts<'a>(calls: &[(&'a Engine, Call, Stream)]) -> Vec<Part<'a>> {
     }
     for index in 0..parts.len() {
         let part = &parts[index];
-        let shares = |other: &&Part| {
-            other.engine.gpu().context() == part.engine.gpu().context()
-                && other.streams.contains(&part.streams[0])
-        };
-        parts[index].forks = part.streams.len() > 1 || parts.iter().filter(shares).count() > 1;
+        let near =
+            || parts.iter().filter(|it| it.engine.gpu().context() == part.engine.gpu().context());
+        let sharers = near().filter(|other| other.streams.contains(&part.streams[0])).count();
+        let forks = part.streams.len() > 1 || sharers > 1;
+        let has_rival = near().filter(|it| !it.collectives.is_empty()).count() > 1;
+        (parts[index].forks, parts[index].has_rival) = (forks, has_rival);
     }
     parts
 }
@@ -113,9 +117,15 @@ impl Launcher {
             } else {
                 Target::of(&self.rig.gpu, part.streams[0])
             }?;
+            // How far a launch goes differs from rank to rank, and launches that may wait for each
+            // other's room must keep one order.
+            let keeps_turns = part.has_rival && self.rig.admission.is_crowded();
             match part.collectives.get(turn..).unwrap_or_default() {
                 [] => self.launch_point_to_point(&mut part.point_to_point, target),
-                rest => self.launch_some(rest, target).map(|count| part.launched += count),
+                rest => {
+                    let rest = if keeps_turns { &rest[..1] } else { rest };
+                    self.launch_some(rest, target).map(|count| part.launched += count)
+                }
             }
         }
     }

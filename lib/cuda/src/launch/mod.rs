@@ -273,14 +273,6 @@ fn private_layout(geometry: &Geometry) -> [u64; 7] {
     })
 }
 
-/// Whether the code for sums can take a reduction over so many ranks.
-fn is_plain_sum(call: &Call, ranks: u32) -> bool {
-    // It divides by multiplying, which gives the same bits only for a power of two.
-    let scales_exactly = call.operator == Operator::Avg && ranks.is_power_of_two();
-    (call.operator == Operator::Sum || scales_exactly)
-        && matches!(call.data_type, DataType::Float32 | DataType::Bfloat16 | DataType::Float16)
-}
-
 fn reduction_of(call: &Call) -> layout::Reduction {
     let (scalar, scalar_at) = match call.scalar {
         Scalar::Value(bytes) => (u64::from_le_bytes(bytes), 0),

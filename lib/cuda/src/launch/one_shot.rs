@@ -3,7 +3,7 @@
 use allfold_plan::{Call, Fingerprint, Lowering, Memory};
 use bytemuck::Zeroable;
 
-use super::{Launcher, is_plain_sum, reduction_of};
+use super::{Launcher, reduction_of};
 use crate::Result;
 use crate::geometry::Geometry;
 use crate::layout::{
@@ -91,7 +91,7 @@ impl Launcher {
         let (geometry, bytes) = (&self.rig.geometry, call.block_bytes() as u32);
         let (ranks, (blocks, block_words)) = (geometry.ranks, meetings_of(call, geometry));
         let is_few = ranks > 2 && ranks * bytes.div_ceil(8) <= FEW_WORDS;
-        if ranks > WAYS || is_few || call.kind.reduces() && !is_plain_sum(call, ranks) {
+        if ranks > WAYS || is_few || call.kind.reduces() && !call.is_plain_sum(ranks) {
             let Reduction { scalar, scalar_at, .. } = reduction_of(call);
             let shared = SmallCalls { scalar, scalar_at, ..self.small_calls(target) };
             let call = small_call(call, lowering, geometry);

@@ -29,6 +29,9 @@ pub struct Kernels {
     pub one_shot: KernelCost,
     /// See [`Kernel::TwoShot`].
     pub two_shot: KernelCost,
+    /// How many times as long again the one-shot kernel takes for a byte of a reduction that is no
+    /// [plain sum](Call::is_plain_sum).
+    pub fold_slowdown: f64,
 }
 
 #[derive(Debug)]
@@ -36,7 +39,8 @@ struct Candidate {
     lowering: Lowering,
     most_block_bytes: usize,
     fixed: f64,
-    per_byte: f64,
+    /// For calls that only move data or are plain sums, and for the others.
+    per_byte: [f64; 2],
 }
 
 /// The ways to run one collective with one root.
@@ -49,7 +53,9 @@ pub(crate) struct Choices {
 impl Choices {
     pub(crate) fn new(request: Request, rank: u32, topology: &Topology, profile: &Profile) -> Self {
         let mut choices = Self { lowered: Vec::new(), interpreted: Vec::new() };
-        let Some(Kernels { one_shot, two_shot }) = profile.kernels else { return choices };
+        let Some(Kernels { one_shot, two_shot, fold_slowdown }) = profile.kernels else {
+            return choices;
+        };
         let cost = |algorithm| Cost::of(algorithm, request, 1, topology, profile);
         let interpreted = Algorithm::candidates(request.kind, topology, profile.widest_fold);
         choices.interpreted.extend(interpreted.into_iter().map(cost));
@@ -65,11 +71,13 @@ impl Choices {
                 choices.lowered.extend(lowerings.map(|lowerings| {
                     let (lowering, plan) = (lowerings[rank as usize], &plans[0]);
                     let message_bytes = cost.message_bytes[usize::from(lowering.second_hop)];
+                    let per_byte = cost.slowdown * passes(&plans) * profile.mapped.per_byte;
+                    let folding = if kernel == Kernel::OneShot { fold_slowdown } else { 1.0 };
                     Candidate {
                         lowering,
                         most_block_bytes: message_bytes * plan.shares as usize,
                         fixed: f64::from(plan.hops) * profile.mapped.latency - cost.head_start,
-                        per_byte: cost.slowdown * passes(&plans) * profile.mapped.per_byte,
+                        per_byte: [per_byte, folding * per_byte],
                     }
                 }));
             }
@@ -79,8 +87,9 @@ impl Choices {
 
     /// The lowering that is cheapest for a call, unless an interpreted plan is cheaper.
     #[inline]
-    pub(crate) fn best(&self, call: &Call) -> Option<Lowering> {
+    pub(crate) fn best(&self, call: &Call, ranks: u32) -> Option<Lowering> {
         let bytes = call.block_bytes();
+        let class = usize::from(call.kind.reduces() && !call.is_plain_sum(ranks));
         let serves = |it: &&Candidate| {
             (1..=it.most_block_bytes).contains(&bytes.max(1))
                 && (it.lowering.kernel == Kernel::OneShot || call.data_type.is_float())
@@ -89,7 +98,7 @@ impl Choices {
             .lowered
             .iter()
             .filter(serves)
-            .map(|it| (it.fixed + bytes as f64 * it.per_byte, it));
+            .map(|it| (it.fixed + bytes as f64 * it.per_byte[class], it));
         let (time, best) = timed.min_by(|a, b| a.0.total_cmp(&b.0))?;
         let is_slower = |cost: &Cost| cost.nanoseconds(bytes as u64) >= time;
         self.interpreted.iter().all(is_slower).then_some(best.lowering)

@@ -8,7 +8,9 @@ use allfold::{DataType, ErrorKind};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::case::{Case, RankSet};
+use crate::ordering::capture;
 use crate::rank::{Rank, on, run, run_each};
+use crate::scale::scaled;
 
 /// Any mix of small calls, which each rank cuts into groups in its own way.
 pub(crate) fn grouped_differently(rank: &mut Rank) -> Result<()> {
@@ -93,6 +95,39 @@ pub(crate) fn disagreement(rank: &mut Rank) -> Result<()> {
     for call in image.calls(0).skip(20).filter(|_| launched.is_ok()) {
         let output = &found[call.output.addr()..][..call.block_bytes()];
         ensure!(output.iter().all(|&byte| byte == 0xFF), "an output is not spoilt");
+    }
+    Ok(rank.world.barrier()?)
+}
+
+/// Only the root's second call reads what its first writes, so the other ranks could launch both
+/// before the large calls of the other communicators.
+pub(crate) fn among_many_communicators(rank: &mut Rank) -> Result<()> {
+    let worlds = (0..5).map(|_| Ok(rank.world.duplicate()?)).collect::<Result<Vec<_>>>()?;
+    let small = |kind| Case { kind, ..Case::sum(3000) };
+    let mut cases = vec![small(Kind::Reduce), small(Kind::Broadcast)];
+    cases.extend([Case::sum(scaled(2 << 20)); 4]);
+    let image = rank.image(&cases);
+    let run_on = |base: usize, memory| {
+        let mut calls: Vec<_> = image.calls(base).collect();
+        calls[1].input = calls[0].output;
+        let on = |(index, call): (usize, _)| (&worlds[index.saturating_sub(1)], call, memory);
+        // SAFETY: an image's calls lie within it, and its copies outlive them.
+        unsafe { raw::run_group(&Vec::from_iter(calls.into_iter().enumerate().map(on))) }
+    };
+    let mut expected = image.bytes.clone();
+    run_on(expected.as_mut_ptr() as usize, raw::Memory::Host)?;
+    let (stream, base) = (rank.arena.stream.clone(), rank.arena.base);
+    let graph = capture(&stream, || run_on(base, on(&stream)))?;
+    for replays in [false, true] {
+        rank.arena.upload(&image.bytes)?;
+        rank.world.barrier()?;
+        if replays {
+            graph.launch()?
+        } else {
+            run_on(base, on(&stream))?
+        }
+        worlds.iter().try_for_each(|world| world.wait())?;
+        rank.arena.expect(&expected)?;
     }
     Ok(rank.world.barrier()?)
 }

@@ -66,6 +66,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("pending", busy::zero_copy_beside_a_receive),
     ("joining", busy::joining_beside_a_receive),
     ("crowd", busy::many_communicators),
+    ("crowd", groups::among_many_communicators),
     ("crowd", busy::collectives_pass_a_posted_receive),
     ("signals", busy::threads_block_signals),
     ("graph-memory", memory::graph_allocation),
