@@ -155,7 +155,7 @@ impl Geometry {
             Kind::ReduceScatter => (128 / self.ranks * KIB).clamp(16 * KIB, CACHED_MESSAGE),
             _ => CACHED_MESSAGE,
         };
-        cached.min(self.slot_bytes) - if self.skews() { LINE_BYTES } else { 0 }
+        cached.min(self.slot_bytes - if self.skews() { LINE_BYTES } else { 0 })
     }
 
     /// Whether a collective's message may start within its slot's first vector. Where a round more

@@ -29,7 +29,11 @@ pub(crate) const fn streams(ranks: u32) -> usize {
 }
 
 struct PointToPoint {
-    call: Call,
+    /// Only a receive writes to it.
+    buffer: *mut u8,
+    bytes: usize,
+    peer: u32,
+    sends: bool,
     fingerprint: Fingerprint,
     /// Whether the buffer is too long to be in the cache, so that a receive writes around it.
     cold: bool,
@@ -41,22 +45,18 @@ struct PointToPoint {
 }
 
 impl PointToPoint {
-    fn sends(&self) -> bool {
-        self.call.kind == Kind::Send
-    }
-
     #[inline(always)]
     fn record(&mut self, journal: &Journal) {
-        self.timer.finish(self.fingerprint, Some((self.call.rank, self.sends())), journal);
+        self.timer.finish(self.fingerprint, Some((self.peer, self.sends)), journal);
     }
 
     fn left(&self) -> usize {
-        self.call.block_bytes() - self.moved_bytes
+        self.bytes - self.moved_bytes
     }
 
     #[inline(always)]
     fn advance(&mut self, worker: &mut Worker) -> Outcome<Progress> {
-        let peer = self.call.rank;
+        let peer = self.peer;
         for parts in 0..PARTS_PER_TURN {
             let stuck = Progress::Stuck { moved: parts > 0, peer };
             if self.left() == 0 && self.parts > 0 {
@@ -64,9 +64,9 @@ impl PointToPoint {
                 return Ok(if is_done { Progress::Done } else { stuck });
             }
             let header = Header { fingerprint: self.fingerprint.0, tag: self.parts };
-            let part = match self.call.kind {
-                Kind::Send => self.send_part(worker, &header)?,
-                _ => self.receive_part(worker, header)?,
+            let part = match self.sends {
+                true => self.send_part(worker, &header)?,
+                false => self.receive_part(worker, header)?,
             };
             let Some(bytes) = part else { return Ok(stuck) };
             (self.parts, self.moved_bytes) = (self.parts + 1, self.moved_bytes + bytes);
@@ -76,9 +76,9 @@ impl PointToPoint {
 
     #[inline(always)]
     fn send_part(&mut self, worker: &mut Worker, header: &Header) -> Outcome<Option<usize>> {
-        let peer = self.call.rank;
+        let peer = self.peer;
         let Some(bytes) = worker.part_bytes(peer, self.left())? else { return Ok(None) };
-        let start = self.call.input.wrapping_add(self.moved_bytes);
+        let start = self.buffer.wrapping_add(self.moved_bytes);
         if self.cold {
             prefetch_pages(start, bytes);
         }
@@ -91,11 +91,9 @@ impl PointToPoint {
     #[inline(always)]
     fn receive_part(&self, worker: &mut Worker, header: Header) -> Outcome<Option<usize>> {
         let expected =
-            Expected { peer: self.call.rank, header, bytes: self.left().min(1)..=self.left() };
+            Expected { peer: self.peer, header, bytes: self.left().min(1)..=self.left() };
         // SAFETY: the output has room for what is left, and the place changes only between parts.
-        unsafe {
-            expected.receive(worker, self.call.output.wrapping_add(self.moved_bytes), self.cold)
-        }
+        unsafe { expected.receive(worker, self.buffer.wrapping_add(self.moved_bytes), self.cold) }
     }
 }
 
@@ -176,8 +174,12 @@ impl PointToPointCalls {
         let stream = stream_of(call.kind, call.rank);
         let ticket = Ticket { stream, number: self.streams[stream].started };
         self.streams[stream].started += 1;
+        let sends = call.kind == Kind::Send;
         let mut operation = PointToPoint {
-            call: *call,
+            buffer: if sends { call.input.cast_mut() } else { call.output },
+            bytes: call.block_bytes(),
+            peer: call.rank,
+            sends,
             fingerprint: Fingerprint::of(call, ticket.number as u32, Memory::Host),
             cold: call.block_bytes() >= self.cache_bytes,
             parts: 0,
@@ -224,8 +226,7 @@ impl PointToPointCalls {
                 send.fingerprint,
             ));
         }
-        let (source, destination, bytes) =
-            (send.call.input, receive.call.output, send.call.block_bytes());
+        let (source, destination, bytes) = (send.buffer, receive.buffer, send.bytes);
         // SAFETY: both buffers hold `bytes`, as their fingerprints are equal.
         unsafe {
             match source.addr().abs_diff(destination.addr()) {
@@ -253,7 +254,7 @@ impl Work for PointToPointCalls {
         for index in 0..self.active.len() {
             let stream = self.active[index];
             let Some(operation) = self.streams[stream].queue.front_mut() else { continue };
-            let progress = match operation.call.rank {
+            let progress = match operation.peer {
                 peer if peer == self.worker.bootstrap().rank() => {
                     Progress::Stuck { moved: false, peer }
                 }
@@ -272,9 +273,7 @@ impl Work for PointToPointCalls {
     fn waits(&mut self, waits: &mut Vec<Stalled>) {
         for &stream in &self.active {
             let oldest = self.streams[stream].queue.front_mut();
-            waits.extend(
-                oldest.and_then(|it| it.timer.wait(it.fingerprint, it.call.kind == Kind::Send)),
-            );
+            waits.extend(oldest.and_then(|it| it.timer.wait(it.fingerprint, it.sends)));
         }
     }
 }

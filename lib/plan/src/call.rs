@@ -178,6 +178,8 @@ impl Memory {
 
 /// This rank's multiplier in a pre-multiplied sum: one element of the call's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// With a tag of one byte it is copied in overlapping pieces, each of which stalls a short call.
+#[repr(u64)]
 pub enum Scalar {
     /// The element's bytes, first in the array.
     Value([u8; 8]),

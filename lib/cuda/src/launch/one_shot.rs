@@ -16,7 +16,7 @@ use crate::stream::Target;
 /// Words for one meeting before another is added: for each rank, and for all of them together.
 const MEETING_WORDS: [u32; 2] = [256, 2048];
 /// Up to so many words from all ranks, a thread for each is done sooner than one thread for all ranks.
-const FEW_WORDS: u32 = 256;
+const FEW_WORDS: u32 = 64;
 
 /// A call's meetings, and the words that each moves per peer. They are the same on every rank.
 #[inline]
