@@ -157,9 +157,9 @@ impl<'a> RingPair<'a> {
     /// ahead spins on the count, so that each store to it is a cache miss.
     #[inline]
     pub(super) fn consume_quietly(&mut self) {
-        match self.received % (CELLS / 2) == CELLS / 2 - 1 {
-            true => self.consume(),
-            false => self.received = self.received.wrapping_add(1),
+        self.received = self.received.wrapping_add(1);
+        if self.received.is_multiple_of(CELLS / 2) {
+            self.incoming.consumed.0.store(self.received, Ordering::Release);
         }
     }
 
