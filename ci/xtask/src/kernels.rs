@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::cmd;
 
 use crate::checkout::{Checkout, sha256};
@@ -15,6 +15,7 @@ use crate::matrix::Cuda;
 const FOLDER: &str = "lib/cuda/kernels";
 const SOURCE: &str = "lib/cuda/kernels/kernels.cu";
 const BASELINE: &str = "lib/cuda/kernels/baseline.ptx";
+const CHECKED_SM: u32 = 90;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -58,6 +59,8 @@ pub(crate) fn write_baseline(checkout: &Checkout) -> Result<()> {
     let scratch = shell.create_temp_dir()?;
     let output = scratch.path().join("baseline.ptx");
     compile(checkout, &checkout.toolchain(&cuda.compiler)?, cuda.sm[0], Some(cuda), &output)?;
+    // Drivers make machine code of it, whose stacks must be checked.
+    assemble(checkout, &checkout.toolchain(&cuda.assembler)?, CHECKED_SM, &output)?;
     let ptx = shell.read_file(output)?;
     shell.write_file(BASELINE, baseline_heading(checkout, &ptx)? + &ptx)?;
     println!("wrote {BASELINE}");
@@ -184,7 +187,50 @@ fn assemble(checkout: &Checkout, toolchain: &Path, sm: u32, ptx: &Path) -> Resul
     // ptxas may record its command line in the output, so it gets no absolute path.
     shell.change_dir(ptx.with_file_name(""));
     let ptx = ptx.file_name();
-    Ok(cmd!(shell, "{ptxas} --gpu-name sm_{sm} --fmad false {ptx...} --output-file sm_{sm}.cubin")
-        .quiet()
-        .run()?)
+    let options = ["--verbose", "--fmad", "false"];
+    let report =
+        cmd!(shell, "{ptxas} {options...} --gpu-name sm_{sm} {ptx...} --output-file sm_{sm}.cubin")
+            .quiet()
+            .ignore_status()
+            .output()?;
+    let text = String::from_utf8_lossy(&report.stderr);
+    ensure!(report.status.success(), "{} failed:\n{text}", ptxas.display());
+    check_stacks(&text).with_context(|| format!("the kernels for sm_{sm}"))
+}
+
+/// To give a kernel more stack, the driver waits for all others, which may be waiting for that one.
+fn check_stacks(report: &str) -> Result<()> {
+    const MOST_BYTES: u32 = 1024;
+    let bytes = |part: &str| {
+        let number = part.strip_suffix(" bytes stack frame");
+        number.or(part.strip_suffix(" bytes cumulative stack size"))?.trim().parse::<u32>().ok()
+    };
+    let largest = report.split(['\n', ',']).filter_map(bytes).max();
+    let largest = largest.context("ptxas has reported no stack")?;
+    ensure!(
+        largest <= MOST_BYTES,
+        "one needs {largest} bytes of stack, over {MOST_BYTES}"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_stacks;
+
+    #[test]
+    fn a_kernel_with_over_a_kibibyte_of_stack_is_refused() {
+        let report = |own: u32, all: u32| {
+            format!(
+                "    {own} bytes stack frame, 2000 bytes spill stores\n\
+                 ptxas info : Used 80 registers, {all} bytes cumulative stack size, 39696 bytes smem\n"
+            )
+        };
+        assert!(check_stacks(&report(1024, 1024)).is_ok());
+        assert!(
+            [report(1032, 0), report(8, 4000), String::new()]
+                .iter()
+                .all(|it| check_stacks(it).is_err())
+        );
+    }
 }

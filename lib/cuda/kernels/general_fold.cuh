@@ -21,7 +21,7 @@ struct GeneralFold {
     i32 rows;
   };
 
-  INLINE u32 widening() const { return widening_of(type); }
+  INLINE u32 widening() const { return widening_of(opaque(type)); }
   INLINE bool is_wide(bool partial) const { return partial && widening(); }
 
   // The threads that share a whole line of elements fill whole lines of partial results with each vector, since
@@ -123,11 +123,14 @@ struct GeneralFold {
 
   INLINE void fold_tile(const Place& place, u64 factor) const {
     const Entry* const end = task + task->sources;
-    Values v[RUN] = {}, stack[FOLD_DEPTH];
+    Values v[RUN], stack[FOLD_DEPTH];
     u32 folded = 0, depth = 0;
 #pragma unroll 1
     for (const Entry* first = task;;) {
       u32 count = run_from(first, end, folded);
+      // Or the last run's values would keep their registers.
+#pragma unroll
+      for (u32 j = 0; j < RUN * VECTORS; j++) v[j / VECTORS][j % VECTORS] = Vector();
 #pragma unroll
       for (u32 s = 0; s < RUN; s++)
         if (s < count) start_loads(v[s], first[s], place);
@@ -139,7 +142,7 @@ struct GeneralFold {
       folded += count << first->level, first += count;
 #pragma unroll 1
       for (;; count = 2, carries /= 2) {
-        if (count > 1) with_operator(type, operation, Run{v, count});
+        if (count > 1) with_operator(opaque(type), opaque(operation), Run{v, count});
         if (first == end ? depth == 0 : carries % 2 == 0) break;
         depth--;
 #pragma unroll

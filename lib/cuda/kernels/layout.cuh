@@ -283,7 +283,7 @@ struct GeneralOneShot {
 static_assert(sizeof(GeneralOneShot) == 128, "GeneralOneShot");
 struct OneShotGroup {
   SmallCalls shared;
-  SmallCall calls[120];
+  u64 calls[480];
 };
 static_assert(sizeof(OneShotGroup) == 3936, "OneShotGroup");
 struct TwoShot {

@@ -63,19 +63,24 @@ struct Group {
   }
 };
 
+union CallList {
+  u64 words[sizeof(SmallCall) / 8 * GROUP_COLLECTIVES];
+  SmallCall calls[GROUP_COLLECTIVES];
+};
+static_assert(sizeof(CallList) <= 8 * STAGE_THREADS, "each thread copies a word");
+
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS + ONE_SHOT_RANKS, 1) allfold_one_shot_group(const OneShotGroup group) {
   __shared__ Stage stage;
-  __shared__ SmallCall calls[GROUP_COLLECTIVES];
+  __shared__ CallList list;
   __shared__ u64 times[2];
   const SmallCalls& args = group.shared;
   const Context& context = args.context;
   // A warp reads the arguments an address at a time, so all warps share the work.
-  const u32 spread = STAGE_THREADS / GROUP_COLLECTIVES;
-  if (thread_index() % spread == 0 && thread_index() / spread < args.count) calls[thread_index() / spread] = group.calls[thread_index() / spread];
+  if (thread_index() < sizeof(SmallCall) / 8 * args.count) list.words[thread_index()] = group.calls[thread_index()];
   stage.prepare(args);
   await_previous_kernel();
   const Turn first = Turn::load(context);
-  const Group all = {args, calls, stage, load32(FIELD(State, context.state, calls))};
+  const Group all = {args, list.calls, stage, load32(FIELD(State, context.state, calls))};
   if (thread_index() == 0) times[0] = now();
   if (!any_in_block(has_failed(context))) all.hold_meetings(first.after(block_index(), args.ring));
 

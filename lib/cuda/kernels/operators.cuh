@@ -154,11 +154,14 @@ INLINE u64 repeated(u64 word, u32 bits) {
 }
 
 // The multiplier, as a word full of partial results.
-OUTLINE u64 factor_of(Reduction reduction) {
-  const u32 type = reduction.data_type, bytes = size_of(type);
-  const u64 word = (reduction.scalar_at ? load_bytes(reduction.scalar_at, bytes) : reduction.scalar) & ~0ull >> (64 - 8 * bytes);
+OUTLINE u64 factor_of(u64 scalar, u64 scalar_at, u32 type) {
+  const u32 bytes = size_of(type);
+  const u64 word = (scalar_at ? load_bytes(scalar_at, bytes) : scalar) & ~0ull >> (64 - 8 * bytes);
   return widening_of(type) ? repeated(widen_four(type, word).x, 32) : repeated(word, 8 * bytes);
 }
+
+// To hand on a structure from a kernel's arguments, clang would copy them all to the stack.
+INLINE u64 factor_of(const Reduction& reduction) { return factor_of(reduction.scalar, reduction.scalar_at, reduction.data_type); }
 
 // A word full of the element that leaves every other as it is. For sums of floats that is -0.
 OUTLINE u64 identity_of(u32 type, u32 operation) {

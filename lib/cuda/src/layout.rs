@@ -495,7 +495,8 @@ shared! {
     /// The same for several, of which none reads or writes another's output.
     struct OneShotGroup {
         shared: SmallCalls,
-        calls: SmallCall[GROUP_COLLECTIVES],
+        /// The words of the [`SmallCall`]s.
+        calls: u64[size_of::<SmallCall>() as u32 / 8 * GROUP_COLLECTIVES],
     }
 
     /// The arguments of the kernel for float reductions of middling size.

@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 use super::one_shot::{meetings_of, small_call};
 use super::{Launcher, reduction_of};
 use crate::Result;
-use crate::layout::{OneShotGroup, Reduction, STAGE_THREADS, WARP};
+use crate::layout::{OneShotGroup, Reduction, STAGE_THREADS, SmallCall, WARP};
 use crate::stream::Target;
 
 /// The addresses that some calls read, or that they write.
@@ -49,7 +49,9 @@ impl Launcher {
         let mut group = OneShotGroup { shared: self.small_calls(target), ..Zeroable::zeroed() };
         let (mut reads, mut writes) = (Footprint::default(), Footprint::default());
         let (shared, mut multiplier) = (&mut group.shared, None);
-        for (call, entry) in calls.iter().zip(&mut group.calls) {
+        for (call, entry) in
+            calls.iter().zip(bytemuck::cast_slice_mut::<_, SmallCall>(&mut group.calls))
+        {
             let lowering = self.planning.lowering(call);
             let Some(lowering) = lowering.filter(|it| it.kernel == Kernel::OneShot) else { break };
             let Reduction { scalar, scalar_at, .. } = reduction_of(call);
