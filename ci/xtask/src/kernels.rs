@@ -207,10 +207,7 @@ fn check_stacks(report: &str) -> Result<()> {
     };
     let largest = report.split(['\n', ',']).filter_map(bytes).max();
     let largest = largest.context("ptxas has reported no stack")?;
-    ensure!(
-        largest <= MOST_BYTES,
-        "one needs {largest} bytes of stack, over {MOST_BYTES}"
-    );
+    ensure!(largest <= MOST_BYTES, "one needs {largest} bytes of stack, over {MOST_BYTES}");
     Ok(())
 }
 
