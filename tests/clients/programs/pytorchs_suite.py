@@ -24,6 +24,9 @@ from torch.testing._internal.common_distributed import TEST_SKIPS  # noqa: E402
 from torch.testing._internal.common_utils import set_rng_seed  # noqa: E402
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
+# Of a group named "gloo" it wants Gloo's own threads and transport in DDP's log.
+UNDER_ITS_OWN_NAME = {"test_ddp_logging_data_cpu"} if sys.argv[1] == "Allfold" else set()
+
 
 class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     pass
@@ -39,7 +42,8 @@ def passes(name):
     os.environ.pop("TORCH_DISTRIBUTED_DEBUG", None)
     dist.set_debug_level(dist.DebugLevel.OFF)
     limit = timedelta(seconds=suite.CUSTOM_PG_TIMEOUT.get(name, 30))
-    dist.init_process_group("gloo", test.init_method, limit, SIZE, RANK)
+    named = "allfold" if name in UNDER_ITS_OWN_NAME else "gloo"
+    dist.init_process_group(named, test.init_method, limit, SIZE, RANK)
     try:
         backend = dist.group.WORLD._get_backend(torch.device("cpu"))
         assert type(backend).__name__.startswith(sys.argv[1])

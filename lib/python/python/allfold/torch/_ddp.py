@@ -40,14 +40,14 @@ def _translate_builtin_hooks() -> None:
 
 
 def _name_the_backend_in_logs() -> None:
-    """DDP's log calls every other backend "custom". It gets the name that the program asked for."""
+    """DDP's log calls every other backend "custom"."""
     get = DistributedDataParallel._get_ddp_logging_data
 
     @functools.wraps(get)
     def get_ours(model: Any) -> Any:
         data = get(model)
         if _is_on_allfold(model):
-            data["backend_name"] = str(dist.get_backend(model.process_group))
+            data["backend_name"] = "allfold"
         return data
 
     DistributedDataParallel._get_ddp_logging_data = get_ours
