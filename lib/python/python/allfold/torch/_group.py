@@ -1,4 +1,4 @@
-"""The backend as a whole ``ProcessGroup``, which is all that older releases let Python subclass.
+"""The backend as a whole ``ProcessGroup``, for releases where ``Backend`` cannot serve.
 
 Calls then bypass the dispatcher, and what it and the group's backends would do is done here.
 """
@@ -20,6 +20,8 @@ class AllfoldGroup(Operations, dist.ProcessGroup):
 
     @classmethod
     def join(cls, store: Any, *args: Any) -> Any:
+        # 2.15 would attach its flight recorder, and fails where a group has no backend inside.
+        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("allfold")
         group = super().join(store, *args)
         group._store = store
         return group
