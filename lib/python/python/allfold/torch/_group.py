@@ -21,7 +21,7 @@ class AllfoldGroup(Operations, dist.ProcessGroup):
     @classmethod
     def join(cls, store: Any, *args: Any) -> Any:
         # 2.15 would attach its flight recorder, and fails where a group has no backend inside.
-        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("allfold")
+        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("allfold")
         group = super().join(store, *args)
         group._store = store
         return group
