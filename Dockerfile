@@ -35,6 +35,7 @@ FROM debian AS syft
 COPY --from=pins /pins/syft.json /
 ARG CA_CERTIFICATES
 RUN /opt/ci/docker/online.sh /opt/ci/docker/toolchain.py install-locked /syft.json
+COPY docker/mounted_syft.sh /
 
 FROM debian AS row
 COPY --from=pins /pins/row.json /
@@ -63,8 +64,8 @@ RUN /opt/ci/docker/apt.sh ibverbs-providers python3 && useradd --create-home --u
 COPY --from=shared-product /product/opt/allfold /opt/allfold
 COPY --from=product /product/opt/ci /opt/ci
 ENV PATH=/opt/allfold/bin:${PATH}
-RUN --mount=from=syft,source=/opt/toolchains/syft/bin,target=/mnt \
-    /opt/ci/docker/link.sh && /opt/ci/docker/sbom.sh /mnt/syft allfold-runtime
+RUN --mount=from=syft,target=/mnt \
+    /opt/ci/docker/link.sh && /opt/ci/docker/sbom.sh /mnt/mounted_syft.sh allfold-runtime
 USER 1000
 WORKDIR /home/allfold
 RUN self-test

@@ -49,7 +49,9 @@ debian)
     mmdebstrap --quiet --variant=minbase --format=tar --architectures="$4" --skip=check/qemu \
         --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
         --dpkgopt='path-exclude=/usr/share/locale/*' --dpkgopt=force-unsafe-io "$3" "$root/root.tar"
-    "${DOCKER:-docker}" import --platform "linux/$4" "$root/root.tar" "$tag"
+    # `docker import --platform` of Docker 20.10 marks every image with this machine's CPU.
+    printf 'FROM scratch\nADD root.tar /\n' |
+        DOCKER_BUILDKIT=1 "${DOCKER:-docker}" build --quiet --platform "linux/$4" --tag "$tag" --file - "$root"
     ;;
 micromamba)
     install -D "$(command -v micromamba)" "$root/bin/micromamba"
