@@ -11,6 +11,7 @@ use std::{
 };
 
 use nix::{
+    errno::Errno,
     sys::{
         prctl,
         signal::{Signal, killpg, raise},
@@ -41,7 +42,12 @@ impl Supervisor {
     pub(super) fn new() -> io::Result<Self> {
         let signals = Signals::block()?;
         let reaper = Reaper::start()?;
-        prctl::set_child_subreaper(true)?;
+        match prctl::set_child_subreaper(true) {
+            // QEMU's user mode may not pass it on. Init then adopts the orphans, and we learn a
+            // poll later that their group has emptied.
+            Ok(()) | Err(Errno::EINVAL) => {}
+            Err(error) => return Err(error.into()),
+        }
         let (ranks, groups) = Default::default();
         Ok(Self { signals, reaper, ranks, groups, failure: None, deadline: None })
     }
