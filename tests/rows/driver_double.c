@@ -181,7 +181,7 @@ int cuMemFreeHost(void *start) { NEEDS_CONTEXT; return find(start, 1) == HOST ? 
 int cuMemHostRegister_v2(void *start, size_t size, unsigned flags) { NEEDS_CONTEXT; return OK; }
 int cuMemHostUnregister(void *start) { NEEDS_CONTEXT; return OK; }
 int cuMemHostGetDevicePointer_v2(void **device, void *host, unsigned flags) { NEEDS_CONTEXT; GIVE(device, host); }
-int cuMemsetD8Async(void *to, unsigned char value, size_t size, void *stream) { NEEDS_CONTEXT; memset(to, value, size); return OK; }
+int cuMemsetD32Async(unsigned *to, unsigned value, size_t words, void *stream) { NEEDS_CONTEXT; while (words) to[--words] = value; return OK; }
 int cuMemcpyAsync(void *to, const void *from, size_t size, void *stream) { NEEDS_CONTEXT; memmove(to, from, size); return OK; }
 
 int cuPointerGetAttribute(unsigned *value, int attribute, void *address) {

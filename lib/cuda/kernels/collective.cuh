@@ -17,6 +17,8 @@ struct Charge {
 template <class Fold> INLINE u64* shared_factors(const Reduction&) { return 0; }
 template <> INLINE u64* shared_factors<FlatFold>(const Reduction& reduction) { return reduction.operation == PREMULSUM ? FlatFold::factors() : 0; }
 
+template <class> struct Tag {};
+
 template <class Fold, class Blocks> struct Channel {
   const Collective& args;
   const Blocks& blocks;
@@ -66,7 +68,7 @@ template <class Fold, class Blocks> struct Channel {
   INLINE u32 pad(const Operand& op, Entry& entry) const {
     if (!op.anchor) return 0;
     entry.has_room_before = entry.has_room_after = entry.is_padded = true;
-    return (u32(args.buffers[op.anchor - 1]) + op.block * u32(args.count) * args.unit_bytes) % 16;
+    return (u32(args.buffers[op.anchor % 16 - 1]) + op.anchor / 16 * u32(args.count) * args.unit_bytes) % 16;
   }
 
   // Where the peer sees the buffer from which it could read this message with zero copy, or 0.
@@ -118,22 +120,56 @@ template <class Fold, class Blocks> struct Channel {
       }
   }
 
-  INLINE void work(u32 operands, bool any_misaligned) const {
+  INLINE u32 divisor_of(const Entry& first) const { return first.finishes && args.reduction.operation == AVG ? args.folded_ranks : 0; }
+
+  template <class Other> INLINE void work(u32 operands, bool is_even, Tag<Other>) const {
     Warp warp(team);
 #pragma unroll 1
-    for (const Entry* task = team.entries; task < team.entries + operands; task += task->sources + task->destinations) {
-      if (task->bytes == 0) continue;
-      const bool aligned = !any_misaligned || is_aligned(task);
-      if (task->action == ACTION_COPY) copy<true>(warp, task, aligned);
-      else Fold::run(warp, task, aligned, args.reduction, task->finishes && args.reduction.operation == AVG ? args.folded_ranks : 0);
+    for (u32 index = 0; index < operands;) {
+      const Head head(team.entries + index);
+      const Entry *const task = head.task, &first = head.first;
+      index += first.sources + first.destinations;
+      if (first.bytes == 0) continue;
+      if (first.action != ACTION_COPY) Other::run(warp, task, is_even, args.reduction, divisor_of(first));
+      else if (is_even || (is_whole(first) && is_aligned(task))) EvenCopy{head}.run(warp);
+      else warp.turn = copy_unevenly(warp, task);
     }
   }
 
-  INLINE void take_charge(u32 first) const {
-    charge.op = operand(first + team.member);
-    blocks.keep(charge.op.block);
-    if (charge.is_message()) charge.queue.open(args.context, charge.op.index, queue_of(charge.op), team.index, charge.op.writes);
+  // This kernel is the one for skewed buffers. So the thread of each task's first entry works out its tiling, and not every warp each task's.
+  INLINE void work(u32 operands, bool is_even, Tag<FlatFold>) const {
+    if (!is_even) {
+      const Entry* const own = team.entries + team.member;
+      if (team.member < operands && charge.op.is_first && own->bytes)
+        team.tilings[team.member / 2] = own->action == ACTION_COPY ? Copy<TILE_VECTORS>::tiling_of(own) : FlatFold::tiling_of(own, args.reduction);
+      team.any(false);
+    }
+    Warp warp(team);
+#pragma unroll 1
+    for (u32 index = 0; index < operands;) {
+      const Head head(team.entries + index);
+      const Entry *const task = head.task, &first = head.first;
+      const Tiling tiling = team.tilings[index / 2];
+      index += first.sources + first.destinations;
+      if (first.bytes == 0) continue;
+      if (first.action != ACTION_COPY) FlatFold::run(warp, task, is_even ? FlatFold::in_tiles(Tiling(), task) : tiling, args.reduction, divisor_of(first));
+      else if (is_even) EvenCopy{head}.run(warp);
+      else warp.share(tiling, first.bytes, Copy<TILE_VECTORS>{task, tiling});
+    }
   }
+
+  // Programs and endpoints never change, so this need not wait for the kernel before.
+  INLINE void find_charge(u32 first) const {
+    const Operand op = charge.op = operand(first + team.member);
+    blocks.keep(op.block);
+    if (op.place == PLACE_PEER) charge.queue.find(args.context, op.index, queue_of(op));
+  }
+
+  INLINE void resume_charge() const {
+    if (charge.is_message()) charge.queue.resume(args.context, charge.op.index, queue_of(charge.op), team.index, charge.op.writes);
+  }
+
+  INLINE void take_charge(u32 first) const { find_charge(first), resume_charge(); }
 
   // Finds the operand's bytes in `round`, and waits until they may be used; false if told to stop.
   INLINE bool prepare(u32 round, u32 unread, Entry& entry, u64& zero_copy) const {
@@ -179,7 +215,7 @@ template <class Fold, class Blocks> struct Channel {
     }
     if (team.any(stopped)) return false;
     if (iteration + 1 == end_iteration()) admit_next_kernel();
-    work(operands, team.any(entry.address % 16 != 0));
+    work(operands, !team.any(!is_whole(entry)), Tag<Fold>());
     // Input that a peer reads directly was written before this kernel began, and needs no fence.
     const bool is_unwritten = zero_copy && op.zero_copy_place - 1 == PLACE_INPUT && !shared_factors<Fold>(args.reduction);
     team.publish(active && charge.is_message() && op.writes && !is_unwritten);
@@ -215,9 +251,9 @@ template <class Fold, class Blocks> struct Channel {
     return !team.any(stopped);
   }
 
-  INLINE void run(bool failed) const {
+  // The threads of the first batch have taken charge. False if told to stop.
+  INLINE bool run(bool failed) const {
     u32 iteration = args.first_iteration, first = 0, operands = args.first_batch;
-    if (team.member < operands) take_charge(0);
     u64* const factors = shared_factors<Fold>(args.reduction);
     if (factors && team.member < FLAT_WAYS) factors[team.member] = team.member == args.context.rank ? factor_of(args.reduction) : neutral_factor(args.reduction.data_type);
     failed = team.any(failed);
@@ -233,6 +269,7 @@ template <class Fold, class Blocks> struct Channel {
     }
     if (!failed && (args.context.flags & (ZERO_COPY | PROXIED))) failed = !await_peers();
     if (failed) give_up(iteration, first);
+    return !failed;
   }
 };
 
@@ -257,32 +294,35 @@ INLINE void arrive(const Context& context, u64 turn_barrier, Fingerprint call) {
 }
 
 template <class Fold, class Blocks> INLINE void run_plan(const Collective& args, const Blocks& blocks) {
-  __shared__ Entry entries[BLOCK_TEAMS][TEAM_THREADS];
+  __shared__ Board boards[BLOCK_TEAMS];
   __shared__ Charge charges[BLOCK_TEAMS * TEAM_THREADS];
   const Context& context = args.context;
-  const Team team(entries);
+  const Team team(boards);
   const u64 calls = FIELD(State, context.state, calls), blocks_done = FIELD(State, context.state, blocks_done);
+  Channel<Fold, Blocks> channel = {args, blocks, team, charges[thread_index()], Fingerprint(), (args.rounds - team.index + args.channels - 1) / args.channels};
+  const bool works = team.index < args.channels, minds = works && team.member < args.first_batch;
+  if (minds) channel.find_charge(0);
   await_previous_kernel();
-  const Fingerprint call = numbered(args.fingerprint, load32(calls));
-  const bool failed = has_failed(context);
+  const Fingerprint call = channel.call = numbered(args.fingerprint, load32(calls));
+  bool failed = has_failed(context);
+  if (minds) channel.resume_charge();
   __shared__ u64 start;
   if (thread_index() == block_threads() - 1) start = args.first_iteration ? load64(FIELD(State, context.state, started)) : now();
   if (block_index() == 0 && thread_index() == block_threads() - 1 && args.first_iteration == 0)
     publish(FIELD(Status, context.status, history[call.z % HISTORY * 4]), call);
   if (block_index() == 0 && thread_index() == block_threads() - 1 && args.ticket) store32(FIELD(Status, context.status, ticket), args.ticket);
-  if (team.index < args.channels) {
-    const Channel<Fold, Blocks> channel = {args, blocks, team, charges[thread_index()], call, (args.rounds - team.index + args.channels - 1) / args.channels};
-    channel.run(failed);
-  }
+  if (works) failed = !channel.run(failed);
 
-  any_in_block(false);
+  failed = any_in_block(failed);
   if (thread_index() != 0) return;
   fence_device();
-  if (atomic_add(blocks_done, 1) != grid_blocks() - 1) return;
+  // The upper half counts the blocks that have failed.
+  const u32 own = 1 + (u32(failed) << 16), all = atomic_add(blocks_done, own) + own;
+  if (all % (1 << 16) != grid_blocks()) return;
   store32(blocks_done, 0);
   if (args.turn_barrier) return store64(FIELD(State, context.state, started), start), arrive(context, args.turn_barrier, call);
   store32(calls, call.z + 1);
-  if (has_failed(context)) {
+  if (all >> 16) {
     await_release(context);
   } else {
     if (args.zero_copy_launch) store32(FIELD(Status, context.status, returned), args.zero_copy_launch);

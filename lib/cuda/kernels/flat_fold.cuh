@@ -1,73 +1,6 @@
 // The fold for any type and operator whose sources are alike, and not wider than elements.
 //
-// As in the fold for sums, a thread has TILE_VECTORS vectors in flight. Loads and stores are specialised for
-// the number of sources, and the operators between them are compiled once.
-
-struct FlatTiles {
-  // With more rows, a slot would have too few tiles to keep a team's warps level.
-  static const u32 MOST_ROWS = 6;
-  typedef Vector Vectors[TILE_VECTORS];
-
-  const Entry* task;
-  Shape shape;
-  u32 type, operation;
-  const u64* factors;
-  u64 identity;
-  bool aligned;
-
-  template <u32 RANKS> struct Tile {
-    static const u32 ROWS = RANKS == 2 ? MOST_ROWS : TILE_VECTORS / RANKS;
-
-    static INLINE void load(const FlatTiles& fold, i32 at, i32 rows, Vectors& all) {
-      const Entry* const task = fold.task;
-      const u32 sources = fold.shape.sources;
-      Vector v[RANKS][ROWS] = {};
-#pragma unroll
-      for (u32 s = 0; s < RANKS; s++) {
-        if (s < sources) load_rows(v[s], (task[s].address + at) & ~15ull, task[s].streaming, rows);
-#pragma unroll
-        for (u32 j = 0; j < ROWS; j++)
-          if (2 * s >= RANKS && s >= sources) v[s][j] = vector_of(fold.identity, fold.identity);
-      }
-      if (!fold.aligned) {
-#pragma unroll
-        for (u32 s = 0; s < RANKS; s++)
-          if (s < sources && (task[s].address + at) % 16) realign(v[s], task[s].address + at, task[s].streaming, rows);
-      }
-#pragma unroll
-      for (u32 j = 0; j < RANKS * ROWS; j++) all[j] = v[j % RANKS][j / RANKS];
-    }
-
-    static INLINE void store(const FlatTiles& fold, i32 at, i32 rows, const Vectors& all) {
-      Vector v[ROWS];
-#pragma unroll
-      for (u32 j = 0; j < ROWS; j++) v[j] = all[j * RANKS];
-      const Entry* const first = fold.task + fold.shape.sources;
-#pragma unroll 1
-      for (const Entry* to = first; to < first + fold.task->destinations; to++) store_rows_within(v, to, at, rows);
-    }
-  };
-
-#define SPECIALISED(method, ...)                                                                   \
-  (ways == 2 ? Tile<2>::method(*this, __VA_ARGS__) : ways == 4 ? Tile<4>::method(*this, __VA_ARGS__) \
-   : ways == 8 ? Tile<8>::method(*this, __VA_ARGS__) : Tile<16>::method(*this, __VA_ARGS__))
-
-  // The vectors from `start` on that begin before `end`. Of a source that is skewed otherwise, up to 15 bytes around them are read.
-  INLINE void run(Warp& warp, i32 start, i32 end) const {
-    const u32 ways = shape.ways, tile = least(TILE_VECTORS / ways, u32(MOST_ROWS)) * ROW_BYTES;
-#pragma unroll 1
-    for (i32 at = start + warp.turn * tile + warp.lane * 16; at < end; at += TEAM_WARPS * tile) {
-      const i32 rows = (end - at + ROW_BYTES - 1) / ROW_BYTES;
-      Vectors v = {};
-      SPECIALISED(load, at, rows, v);
-      fold_vectors(v, Shape{shape.sources, opaque(ways), opaque(shape.divisor)}, opaque(type), opaque(operation), factors);
-      SPECIALISED(store, at, rows, v);
-    }
-    warp.pass((end - start + tile - 1) / tile);
-  }
-
-#undef SPECIALISED
-};
+// A thread has TILE_VECTORS vectors in flight. Only the loads are specialised for the number of sources.
 
 // A task's bytes before `start` and from `end` on, eight for each lane.
 OUTLINE void fold_ends(const Entry* task, u32 lane, u32 start, u32 end, Shape shape, u32 type, u32 operation, const u64* factors) {
@@ -88,46 +21,87 @@ OUTLINE void fold_ends(const Entry* task, u32 lane, u32 start, u32 end, Shape sh
     if (to->address) store_bytes(to->address + at, bytes, word);
 }
 
-// The part of a task that is folded as vectors, which may start before the task does, and whether every source is aligned there.
-struct Extent {
-  i32 start, end;
-  bool is_aligned;
-};
-
-OUTLINE Extent skewed_extent(const Entry* task, u32 element_bytes) {
-  const u32 sources = task->sources, bytes = task->bytes;
-  // Stores are what misalignment slows most, so with few sources a lone destination decides where vectors start.
-  const Entry* const guide = sources <= 2 ? (task->destinations == 1 ? task + sources : task) : is_skewed_alike(task, task + 1) ? task : task + 2;
-  const u32 skew = u32(guide->address) % 16 & -element_bytes;
-  bool is_aligned = true, reaches_before = bytes >= 32, reaches_after = true;
-#pragma unroll 1
-  for (const Entry* source = task; source < task + sources; source++) {
-    is_aligned &= source->address % 16 == skew;
-    reaches_before &= source->has_room_before || source->address % 16 >= skew;
-    reaches_after &= source->has_room_after;
-  }
-  const i32 start = reaches_before ? -skew : least(-skew % 16, bytes);
-  const u32 rest = bytes - start;
-  return Extent{start, i32(reaches_after ? bytes : start + (is_aligned ? rest & ~15u : rest < 32 ? 0 : (rest - 16) & ~15u)), is_aligned};
-}
-
 // The host has made sure that every fold has up to FLAT_WAYS sources of one level and one width. In a
 // pre-multiplied sum they are the inputs of all ranks, which travel as they are.
 struct FlatFold {
+  // With more rows, a slot would have too few tiles to keep a team's warps level.
+  static const u32 MOST_ROWS = 6;
+  typedef Vector Vectors[TILE_VECTORS];
+
+  const Entry* task;
+  Tiling tiling;
+  u32 type, operation, divisor;
+
   // The team's multipliers, by rank.
   static INLINE u64* factors() {
     __shared__ u64 of_teams[BLOCK_TEAMS][FLAT_WAYS];
     return of_teams[thread_index() / TEAM_THREADS];
   }
 
-  static INLINE void run(Warp& warp, const Entry* task, bool aligned, const Reduction& reduction, u32 divisor) {
-    const u32 type = reduction.data_type, sources = task->sources;
-    const Shape shape = {sources, sources > 8 ? 16u : sources > 4 ? 8u : sources > 2 ? 4u : 2u, divisor};
-    const u64 identity = sources < shape.ways ? identity_of(type, reduction.operation) : 0;
-    const Extent extent = aligned ? Extent{0, i32(task->bytes & ~15u), true} : skewed_extent(task, size_of(type));
-    FlatTiles{task, shape, type, reduction.operation, factors(), identity, extent.is_aligned}.run(warp, extent.start, extent.end);
-    if (extent.start <= 0 && u32(extent.end) == task->bytes) return;
-    if (warp.turn == 0) fold_ends(task, warp.lane, extent.start < 0 ? 0 : extent.start, extent.end, shape, type, reduction.operation, factors());
-    warp.pass(1);
+  static INLINE u32 ways_for(u32 sources) { return sources > 8 ? 16 : sources > 4 ? 8 : sources > 2 ? 4 : 2; }
+  INLINE Shape shape() const { return Shape{task->sources, ways_for(task->sources), divisor}; }
+
+  static INLINE Tiling in_tiles(Tiling vectors, const Entry* task) {
+    const u32 ways = ways_for(task->sources);
+    return ways == 2 ? vectors.in_tiles(task->bytes, MOST_ROWS) : vectors.in_tiles(task->bytes, TILE_VECTORS >> highest_bit(ways));
+  }
+
+  static INLINE Tiling tiling_of(const Entry* task, const Reduction& reduction) {
+    const u32 sources = task->sources;
+    // Stores are what misalignment slows most, so with few sources a lone destination decides where vectors start.
+    const Entry* const guide = sources <= 2 ? (task->destinations == 1 ? task + sources : task) : (task[0].address ^ task[1].address) % 16 ? task + 2 : task;
+    return in_tiles(vectors_of(task, guide, size_of(reduction.data_type)), task);
+  }
+
+  template <u32 WAYS> INLINE void load(Vectors& v, i32 at, i32 rows) const {
+    const u32 sources = task->sources;
+#pragma unroll
+    for (u32 s = 0; s < WAYS; s++) {
+      const u64 address = (task[s].address + at) & ~15ull;
+      Vector loaded[WAYS == 2 ? MOST_ROWS : TILE_VECTORS / WAYS] = {};
+      // Among more sources, the rank's own is too little of the traffic to be worth a branch.
+      load_rows(loaded, address, WAYS == 2 && task[s].streaming, s < sources ? rows : 0);
+#pragma unroll
+      for (u32 j = 0; j < sizeof loaded / sizeof(Vector); j++) v[j * WAYS + s] = loaded[j];
+    }
+  }
+
+  // Makes the vectors that were loaded from below a source's address into those that start there.
+  INLINE void realign(Vectors& v, Shape shape, i32 at, i32 rows) const {
+    const u32 HALF = TILE_VECTORS / 2, shift = highest_bit(shape.ways);
+#pragma unroll
+    for (u32 first = 0; first < TILE_VECTORS; first += HALF) {
+      Vector next[HALF] = {};
+#pragma unroll
+      for (u32 j = first; j < first + HALF; j++) {
+        const u32 source = j & (shape.ways - 1), row = j >> shift;
+        const u64 address = task[source].address + at;
+        if (source < shape.sources && i32(row) < rows && address % 16) next[j - first] = load128((address & ~15ull) + 16 + row * ROW_BYTES);
+      }
+#pragma unroll
+      for (u32 j = first; j < first + HALF; j++) v[j] = splice(v[j], next[j - first], (u32(task[j & (opaque(shape.ways) - 1)].address) + at) % 16);
+    }
+  }
+
+  INLINE void tile(i32 at, i32 rows) const {
+    const u32 sources = opaque(task->sources);
+    const Shape shape = {sources, ways_for(sources), opaque(divisor)};
+    Vectors v = {};
+    if (sources <= 2) load<2>(v, at, rows);
+    else if (sources <= 4) load<4>(v, at, rows);
+    else if (sources <= 8) load<8>(v, at, rows);
+    else load<16>(v, at, rows);
+    if (tiling.is_spliced) realign(v, shape, at, rows);
+    if (sources < shape.ways) fill_absent(v, shape, identity_of(type, operation));
+    fold_vectors(v, shape, opaque(type), opaque(operation), factors());
+    store_tile<MOST_ROWS>(v, task, at, rows);
+  }
+
+  INLINE void ends(u32 lane) const {
+    fold_ends(task, lane, tiling.start < 0 ? 0 : tiling.start, task->bytes - tiling.tail, shape(), type, operation, factors());
+  }
+
+  static INLINE void run(Warp& warp, const Entry* task, Tiling tiling, const Reduction& reduction, u32 divisor) {
+    warp.share(tiling, task->bytes, FlatFold{task, tiling, reduction.data_type, reduction.operation, divisor});
   }
 };

@@ -9,8 +9,9 @@ INLINE bool is_float(u32 type) { return type >= FLOAT16 && type <= FLOAT8E5M2; }
 INLINE bool is_signed(u32 type) { return type % 2 == 0; }
 // In bytes. The table has a hexadecimal digit for each type, with the first type last.
 INLINE u32 size_of(u32 type) { return u32(0x22112842884411ull >> 4 * type) % 16; }
+INLINE bool is_narrow(u32 type) { return (1 << FLOAT16 | 1 << BFLOAT16 | 1 << FLOAT8E4M3 | 1 << FLOAT8E5M2) >> type & 1; }
 // How often an element's size doubles in a partial result.
-INLINE u32 widening_of(u32 type) { return is_float(type) && size_of(type) < 4 ? 3 - size_of(type) : 0; }
+INLINE u32 widening_of(u32 type) { return is_narrow(type) ? 3 - size_of(type) : 0; }
 
 INLINE float from_bits(u32 bits) { float x; asm("mov.b32 %0, %1;" : "=f"(x) : "r"(bits)); return x; }
 INLINE double from_bits(u64 bits) { double x; asm("mov.b64 %0, %1;" : "=d"(x) : "l"(bits)); return x; }

@@ -15,8 +15,9 @@
 #include "recorder.cuh"
 #include "queue.cuh"
 #include "tasks.cuh"
-#include "sum_fold.cuh"
+#include "copy.cuh"
 #include "flat_fold.cuh"
+#include "sum_fold.cuh"
 #include "general_fold.cuh"
 
 #include "blocks.cuh"
@@ -27,6 +28,7 @@
 #include "one_shot_group.cuh"
 #include "two_shot.cuh"
 #include "overflow.cuh"
+#include "short_message.cuh"
 #include "point_to_point.cuh"
 #include "one_sided.cuh"
 

@@ -28,7 +28,9 @@ static const u32 QUEUE_PROXIED_SLOTS = 152u;
 static const u32 QUEUE_FACTORS = 160u;
 static const u32 CELL_HEADER_BYTES = 128u;
 static const u32 HEADER_BYTES = 64u;
-static const u32 BLANK = 4294967295u;
+static const u32 BLANK = 4294311847u;
+static const u32 SHORT_MESSAGE_BYTES = 4096u;
+static const u32 SHORT_MESSAGE_ROOM = 16384u;
 static const u32 PUBLISHED = 2147483648u;
 static const u32 SEQUENCE_COLLECTIVE = 0u;
 static const u32 SEQUENCE_SEND = 1u;
@@ -108,7 +110,7 @@ struct Counters {
   u32 calls;
   u64 overflow_ring;
   u32 overflow_first;
-  u32 unused;
+  u32 short_messages;
 };
 static_assert(sizeof(Counters) == 24, "Counters");
 struct State {
@@ -169,7 +171,8 @@ struct Operand {
   u32 from;
   u32 to;
   u16 lag;
-  u16 anchor;
+  u8 anchor;
+  u8 is_first;
   u32 block;
   u16 batch;
   u8 sources;
@@ -320,15 +323,23 @@ struct PointToPointGroup {
   u32 route_count;
   u32 overflow_depth;
   u32 serial;
+  u64 packets;
   u64 table;
   Route routes[64];
   PointToPoint operations[64];
 };
-static_assert(sizeof(PointToPointGroup) == 2664, "PointToPointGroup");
+static_assert(sizeof(PointToPointGroup) == 2672, "PointToPointGroup");
 struct LongPointToPointGroup {
   PointToPointGroup group;
 };
-static_assert(sizeof(LongPointToPointGroup) == 2664, "LongPointToPointGroup");
+static_assert(sizeof(LongPointToPointGroup) == 2672, "LongPointToPointGroup");
+struct Peek {
+  Context context;
+  u64 asked;
+  u32 queue;
+  u32 unused;
+};
+static_assert(sizeof(Peek) == 80, "Peek");
 struct Signals {
   u32 sent[32];
   u32 landed[32];

@@ -6,10 +6,18 @@
 // A lone warp runs about 300 instructions a microsecond, so their number is what a call costs. The
 // code is specialised for 2, 4 and 8 ranks, and for one word per thread and peer or for as many as fit.
 
+// The first eight bytes of `left` at any address, or as many as there are.
+OUTLINE u64 load_word(u64 address, u32 left) {
+  if (left < 16) return load_bytes(address, least(8u, left));
+  const u64* const words = (const u64*)(address & ~7ull);
+  const u32 shift = address % 8 * 8;
+  return words[0] >> shift | words[1] << 1 << (63 - shift);
+}
+
 // The word at `offset` in a block of the buffers that has `bytes`.
 INLINE u64 read_word(u64 block, u32 bytes, u32 offset) {
   const u64 address = block + offset;
-  return bytes - offset >= 8 && address % 8 == 0 ? *(const u64*)address : load_bytes(address, least(8u, bytes - offset));
+  return bytes - offset >= 8 && address % 8 == 0 ? *(const u64*)address : load_word(address, bytes - offset);
 }
 
 INLINE void write_word(u64 block, u32 bytes, u32 offset, u64 word) {

@@ -17,7 +17,7 @@ INLINE void copy_together(const Team& team, u64 to, u64 from, u32 bytes, bool st
   }
   team.any(false);
   Warp warp(team);
-  if (bytes) copy(warp, team.entries, is_aligned(team.entries));
+  copy(warp, Head(team.entries));
   team.any(false);
 }
 
@@ -56,8 +56,8 @@ INLINE bool relay_put(const Put& args, const Team& team, u64 bytes) {
 }
 
 extern "C" __global__ void __launch_bounds__(TEAM_THREADS, 2) allfold_put(const Put args) {
-  __shared__ Entry entries[1][TEAM_THREADS];
-  const Team team(entries);
+  __shared__ Board board;
+  const Team team(&board);
   const Context& context = args.context;
   const u64 signals = signals_of(args.signals, args.peer), sent = FIELD(Signals, signals, sent[args.signal]);
   await_previous_kernel();
@@ -116,8 +116,8 @@ INLINE void land_cell(const SignalWait& args, const Team& team) {
 extern "C" __global__ void __launch_bounds__(TEAM_THREADS, 2) allfold_signal_wait(const SignalWait args) {
   // Between two looks at the relay's ring, which is a bus transaction away.
   const u32 LOOKS = 16;
-  __shared__ Entry entries[1][TEAM_THREADS];
-  const Team team(entries);
+  __shared__ Board board;
+  const Team team(&board);
   const Context& context = args.context;
   const AwaitedSignals awaited = args.awaited[team.member < args.count ? team.member : 0];
   const u64 signals = signals_of(args.signals, awaited.peer), taken = FIELD(Signals, signals, taken[awaited.signal]);

@@ -1,7 +1,7 @@
 // The operators on vectors of partial results, with the same bits as the host's (docs/reduction.md).
 //
 // A partial result is an element of the call's type, or a float where that type is a narrower float.
-// Integers of up to 32 bits share their code, and take their width as masks at run time: the driver
+// Integers of 8 and 16 bits share their code, and take their width as masks at run time: the driver
 // may have to compile all this at a program's start.
 
 // NCCL's codes, and then ours.
@@ -12,7 +12,7 @@ struct Packing {
   u32 bits;
 
   INLINE u32 mask() const { return ~0u >> (32 - bits); }
-  INLINE u32 signs() const { return bits == 8 ? 0x80808080 : bits == 16 ? 0x80008000 : 0x80000000; }
+  INLINE u32 signs() const { return bits == 8 ? 0x80808080 : 0x80008000; }
 };
 
 // Each operator takes two words: of 32 bits, or of 64 where its elements are that wide.
@@ -53,17 +53,17 @@ struct Bitwise {
   INLINE u32 operator()(u32 a, u32 b) const { return (a & b & both) | ((a ^ b) & one); }
 };
 
-struct LongSum {
-  INLINE u64 operator()(u64 a, u64 b) const { return a + b; }
+struct WholeSum {
+  template <class Word> INLINE Word operator()(Word a, Word b) const { return a + b; }
 };
 
 struct LongProduct {
   INLINE u64 operator()(u64 a, u64 b) const { return a * b; }
 };
 
-struct LongExtreme {
-  u64 flip;
-  INLINE u64 operator()(u64 a, u64 b) const { return (a ^ flip) < (b ^ flip) ? a : b; }
+template <class Word> struct WholeExtreme {
+  Word flip;
+  INLINE Word operator()(Word a, Word b) const { return (a ^ flip) < (b ^ flip) ? a : b; }
 };
 
 struct FloatSum {
@@ -132,8 +132,11 @@ template <class Visitor> INLINE void with_operator(u32 type, u32 operation, cons
   } else if (operation >= BIT_AND) {
     visit(on_words(Bitwise{operation == BIT_XOR ? 0 : ~0u, operation == BIT_AND ? 0 : ~0u}));
   } else if (size_of(type) == 8) {
-    if (picks) visit(on_long_words(LongExtreme{reversed ^ (is_signed(type) ? sign : 0)}));
-    else visit(on_long_words(LongSum()));
+    if (picks) visit(on_long_words(WholeExtreme<u64>{reversed ^ (is_signed(type) ? sign : 0)}));
+    else visit(on_long_words(WholeSum()));
+  } else if (size_of(type) == 4) {
+    if (picks) visit(on_words(WholeExtreme<u32>{u32(reversed) ^ u32(is_signed(type)) << 31}));
+    else visit(on_words(WholeSum()));
   } else {
     if (picks) visit(on_words(PackedExtreme{packing, u32(reversed) ^ (is_signed(type) ? packing.signs() : 0)}));
     else visit(on_words(PackedSum{packing.signs()}));
@@ -223,4 +226,4 @@ OUTLINE u64 averaged(u64 sums, u32 ranks, u32 type) {
   return size_of(type) == 2 ? quotients<16>(sums, is_signed(type), divide) : quotients<8>(sums, is_signed(type), divide);
 }
 
-INLINE Vector averaged(Vector sums, u32 ranks, u32 type) { return vector_of(averaged(join(sums.x, sums.y), ranks, type), averaged(join(sums.z, sums.w), ranks, type)); }
+OUTLINE Vector averaged(Vector sums, u32 ranks, u32 type) { return vector_of(averaged(join(sums.x, sums.y), ranks, type), averaged(join(sums.z, sums.w), ranks, type)); }

@@ -39,6 +39,13 @@ struct Overflow {
     store64(queue.endpoint.outbox + queue.control + QUEUE_OVERFLOW_RUN, join(first, ++queue.messages - first));
   }
 
+  static INLINE bool has_message(const Queue& queue) {
+    const u64 run = load64(queue.endpoint.inbox + queue.control + QUEUE_OVERFLOW_RUN);
+    Fingerprint call;
+    u64 data;
+    return queue.peek(call, data) || queue.messages - u32(run) < u32(run >> 32);
+  }
+
   // If the receiver's next message is there, in a slot or a cell, gives its call.
   INLINE bool peek(const PointToPointGroup& args, const Queue& queue, Fingerprint& call) {
     const u64 run = load64(queue.endpoint.inbox + queue.control + QUEUE_OVERFLOW_RUN);

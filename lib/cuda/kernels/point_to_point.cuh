@@ -34,22 +34,28 @@ template <class List> struct Item {
   Queue queue;
   Overflow overflow;
   SpinWait spin_wait;
+  PointToPoint operation;
+  u64 at;  // Where the next message starts in the point-to-point call.
   u32 peer, channel;
-  bool sends;
   u32 twin;        // From oneself: how far back the matching send is. Otherwise 0.
   u32 index, end;  // Of the launch's point-to-point calls.
-  PointToPoint operation;
   u32 number;      // Point-to-point calls that this channel has finished. Only on channel 0 is that the call's number.
-  u64 at;          // Where the next message starts in the point-to-point call.
+  u32 shorts;      // Short messages that it has finished.
+  bool sends;
 
   INLINE Item(const PointToPointGroup& args, Stopwatch& stopwatch)
-      : args(args), stopwatch(stopwatch), queue(), overflow(), peer(0), channel(0), sends(false), twin(0), index(0), end(0), operation(), number(0), at(0) {}
+      : args(args), stopwatch(stopwatch), queue(), overflow(), operation(), at(0), peer(0), channel(0), twin(0), index(0), end(0), number(0), shorts(0), sends(false) {}
 
   INLINE u32 sequence() const { return sends ? SEQUENCE_SEND : SEQUENCE_RECEIVE; }
   INLINE Counters* counters() const { return Queue::counters(args.context, peer, args.first_queue + channel, sends); }
   INLINE bool is_done() const { return index == end; }
+  INLINE bool is_at_last_message() const { return at + u64(operation.channels) * operation.chunk >= operation.bytes; }
+  INLINE bool is_at_its_end() const { return index + 1 == end && is_at_last_message(); }
   INLINE bool awaits_data() const { return !is_done() && !sends; }
   INLINE u32 bytes() const { return u32(least(u64(operation.chunk), operation.bytes - at)); }
+
+  // Both ends know this once the message is ready.
+  INLINE bool is_short() const { return args.packets && bytes() <= SHORT_MESSAGE_BYTES && !twin && !overflow.ring && !queue.is_proxied(); }
 
   INLINE Fingerprint call() const {
     const Fingerprint call = {u32(operation.bytes), u32(operation.bytes >> 32) | args.kind, number, 0};
@@ -64,34 +70,42 @@ template <class List> struct Item {
     const Route route = List::route(args, found);
     peer = route.peer, channel = item - route.first_item, sends = route.shape % 2;
     index = route.first_operation, end = index + route.shape / 2;
+    stopwatch.waiting = 0;
     twin = peer == args.context.rank ? end - index : 0;
+    queue.find(args.context, peer, args.first_queue + channel);
+    find_operation();
   }
 
   // The rest, which needs what earlier kernels have left.
   INLINE void resume() {
-    queue.open(args.context, peer, args.first_queue + channel, channel, sends);
-    number = counters()->calls, overflow.ring = counters()->overflow_ring, overflow.first = counters()->overflow_first;
-    start_operation();
+    queue.resume(args.context, peer, args.first_queue + channel, channel, sends);
+    number = counters()->calls, shorts = counters()->short_messages, overflow.ring = counters()->overflow_ring, overflow.first = counters()->overflow_first;
+    start_stopwatch();
   }
 
   INLINE void close() const {
-    const Counters now = {queue.messages, number, overflow.ring, overflow.first, 0};
+    const Counters now = {queue.messages, number, overflow.ring, overflow.first, shorts};
     *counters() = now;
   }
 
   // Moves on to the first point-to-point call, from this one, that has a message for this channel.
-  INLINE void start_operation() {
+  INLINE void find_operation() {
 #pragma unroll 1
     while (!is_done() && (operation = List::operation(args, index)).channels <= channel) index++;
     at = u64(channel) * operation.chunk;
-    stopwatch.start = operation.bytes >= TIMED_BYTES || (args.context.flags & TIMES_EVERY_CALL) ? now() : 0;
+  }
+
+  INLINE void start_stopwatch() {
+    stopwatch.start = channel == 0 && (operation.bytes >= TIMED_BYTES || (args.context.flags & TIMES_EVERY_CALL)) ? now() : 0;
   }
 
   INLINE void step() {
     at += u64(operation.channels) * operation.chunk;
     if (at < operation.bytes) return;
     index++, number++;
-    start_operation();
+    if (is_done()) return;
+    find_operation();
+    start_stopwatch();
   }
 
   // Whether the next message can be copied now. One from another call never can.
@@ -121,25 +135,31 @@ template <class List> struct Item {
   }
 
   // Writes the two entries of a copy, which is empty unless `ready`.
-  INLINE void describe(Entry* entries, bool ready) const {
+  INLINE void describe(const Team& team, bool ready) const {
+    Entry* const entries = team.entries + 2 * team.member;
     Entry buffer = Entry(), other = Entry();
     if (ready) {
       buffer.address = operation.buffer + at, buffer.streaming = (args.context.flags & STREAMING) != 0;
       other.address = slot();
       buffer.bytes = other.bytes = bytes();
+      if ((other.holds_packets = is_short())) {
+        const u64 mailbox = sends ? queue.endpoint.outbox : queue.endpoint.inbox;
+        other.address = ShortMessage::buffer(mailbox + args.packets + channel * SHORT_MESSAGE_ROOM, other.bytes = shorts);
+      }
     }
     buffer.sources = other.sources = buffer.destinations = other.destinations = 1;
     entries[!sends] = buffer, entries[sends] = other;
   }
 
-  // Call after Team::publish, with the entries that `describe` wrote.
+  // Call after the team's barrier, and the fence if the message needs one, with the entries that `describe` wrote.
   INLINE void finish_message(const Entry* entries) {
+    shorts += entries[sends].holds_packets;
     if (sends && overflow.ring) overflow.post(args, queue, call());
     else if (sends) queue.post(call(), queue.is_proxied() ? entries[1].address : 0, bytes());
     else if (!twin) queue.release();
     queue.ring_doorbell(args.context, peer);
     spin_wait.end();
-    if (channel == 0 && at + u64(operation.channels) * operation.chunk >= operation.bytes) record();
+    if (channel == 0 && is_at_last_message()) record();
     step();
   }
 
@@ -159,50 +179,67 @@ template <class List> struct Item {
   }
 };
 
+// Moves the bytes of what `Item::describe` wrote. False if told to stop.
+INLINE bool move_message(const Context& context, const Team& team, Warp& warp, u32 item) {
+  const Head head(team.entries + 2 * item);
+  const Entry &from = head.first, &to = head.second;
+  if (from.holds_packets) return ShortMessage{to.address, from.address, to.bytes, from.bytes}.receive(context, team.member);
+  if (to.holds_packets) ShortMessage{from.address, to.address, from.bytes, to.bytes}.send(team.member);
+  else copy(warp, head);
+  return true;
+}
+
 template <class List> INLINE void run_point_to_point(const PointToPointGroup& args) {
-  __shared__ Entry entries[BLOCK_TEAMS][TEAM_THREADS];
-  const Team team(entries);
+  __shared__ Board boards[BLOCK_TEAMS];
+  const Team team(boards);
   const u32 teams = grid_blocks() * (block_threads() / TEAM_THREADS);
   const u32 items = (args.items + teams - 1 - team.index) / teams;
   const bool minds = team.member < items;
   __shared__ Stopwatch stopwatches[BLOCK_TEAMS * TEAM_THREADS];
+  __shared__ u32 ending_teams;
+  if (thread_index() == 0) ending_teams = 0;
+  any_in_block(false);
   Item<List> item(args, stopwatches[thread_index()]);
-  item.stopwatch.waiting = 0;
   if (minds) item.open(team.index + team.member * teams);
   await_previous_kernel();
+  // Nothing looks at what these load before the first poll has made its own loads.
   const bool had_failed = has_failed(args.context);
-  if (block_index() == 0 && thread_index() == block_threads() - 1) note_active(args.context);
   if (minds) item.resume();
+  if (block_index() == 0 && thread_index() == block_threads() - 1) note_active(args.context);
 
-  bool failed = team.any(had_failed);
-  // The loops end with their barrier. One at the head may be copied onto both sides of the branch before it,
-  // and the threads of a warp would then meet at different ones.
+  bool failed, is_ending;
 #pragma unroll 1
-  for (bool pending = !failed && team.any(!item.is_done()); pending; pending = team.any(!item.is_done())) {
+  do {
     bool ready = false, stopped = false;
     // A team with one item has nothing else to do, and waits without its barriers.
-    while (!item.is_done() && !(ready = item.is_ready()) && !(stopped = item.is_stopped()) && items == 1) {}
-    if (minds) item.describe(team.entries + 2 * team.member, ready);
-    if ((failed = team.any(stopped))) break;
+    while (!item.is_done() && !(ready = item.is_ready()) && !(stopped = had_failed || item.is_stopped()) && items == 1) {}
+    if (minds) item.describe(team, ready);
+    stopped |= had_failed;
+    is_ending = !team.any(stopped || !(item.is_done() || (ready && item.is_at_its_end())));
+    if ((failed = !is_ending && team.any(stopped))) break;
+    // The next kernel takes room, which is there only once no team of the block will wait again.
+    const bool tells = is_ending && team.member == TEAM_THREADS - 1 && !(args.context.flags & PROXIED);
+    if (tells && count_in_block(ending_teams) + 1 == block_threads() / TEAM_THREADS) admit_next_kernel();
     Warp warp(team);
 #pragma unroll 1
-    for (u32 i = 0; i < items; i++)
-      if (team.entries[2 * i].bytes) copy(warp, team.entries + 2 * i, is_aligned(team.entries + 2 * i));
-    team.publish(ready && item.sends && !item.overflow.ring);
+    for (u32 i = 0; i < items; i++) stopped |= !move_message(args.context, team, warp, i);
+    if ((failed = team.any(stopped))) break;
+    // A fence orders the team's stores only before its own thread's later ones.
+    if (ready && item.sends && !item.overflow.ring && !item.is_short()) fence_release();
     if (ready) item.finish_message(team.entries + 2 * team.member);
-  }
+  } while (!is_ending);
 
+  // The loop ends with its barrier. One at the head may be copied onto both sides of the branch before it,
+  // and the threads of a warp would then meet at different ones.
 #pragma unroll 1
   for (bool pending = failed && team.any(item.awaits_data()); pending; pending = team.any(item.awaits_data())) {
     const bool spoils = item.awaits_data();
-    if (minds) item.describe(team.entries + 2 * team.member, spoils);
+    if (minds) item.describe(team, spoils);
     team.any(false);
 #pragma unroll 1
     for (u32 i = 0; i < items; i++) spoil(team.entries[2 * i + 1].address, team.entries[2 * i + 1].bytes, team.member, TEAM_THREADS);
     if (spoils) item.step();
   }
-  // The next kernel takes room, which is there only once no team of the block waits.
-  if (block_threads() == TEAM_THREADS && !failed && !(args.context.flags & PROXIED)) admit_next_kernel();
   if (!minds) return;
   item.close();
   // Once the kernel ends, the caller may end its process.
@@ -213,3 +250,12 @@ template <class List> INLINE void run_point_to_point(const PointToPointGroup& ar
 
 extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_point_to_point(const PointToPointGroup args) { run_point_to_point<InArguments>(args); }
 extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_long_point_to_point(const LongPointToPointGroup args) { run_point_to_point<InTable>(args.group); }
+
+// Says for each rank whether a send of its has begun that no receive has taken. While a receive from that rank runs, the answer means nothing.
+extern "C" __global__ void allfold_peek(const Peek args) {
+  const u32 peer = block_index() * block_threads() + thread_index();
+  if (peer >= args.context.ranks || !load32(args.asked + 4 * peer)) return;
+  Queue queue;
+  queue.open(args.context, peer, args.queue, 0, false);
+  store32(args.asked + 4 * peer, Overflow::has_message(queue));
+}

@@ -100,6 +100,13 @@ INLINE u32 atomic_add(u64 address, u32 value) {
   return before;
 }
 
+// Adds 1 to a count in shared memory, and gives what it was.
+INLINE u32 count_in_block(u32& count) {
+  u32 before;
+  asm volatile("{ .reg .u64 at; cvta.to.shared.u64 at, %1; atom.shared.add.u32 %0, [at], %2; }" : "=r"(before) : "l"(u64(&count)), "r"(1) : "memory");
+  return before;
+}
+
 INLINE void add64(u64 address, u64 value) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory"); }
 
 // Nanoseconds. GPUs before Hopper advance it about once a microsecond.
@@ -194,6 +201,16 @@ OUTLINE u64 load_bytes(u64 address, u32 bytes) {
 
 OUTLINE void store_bytes(u64 address, u32 bytes, u64 word) {
   const u32 misfit = u32(address) | bytes;
+  if (bytes == 8 && misfit % 4) {
+    // An aligned word lies within it, and each end is at most two pieces.
+    const u32 head = -u32(address) % 4, tail = 4 - head;
+    if (head & 1) *(u8*)address = u8(word);
+    if (head & 2) *(u16*)(address + (head & 1)) = u16(word >> 8 * (head & 1));
+    *(u32*)(address += head) = u32(word >>= 8 * head);
+    if (tail & 2) *(u16*)(address + 4) = u16(word >> 32);
+    if (tail & 1) *(u8*)(address + 4 + (tail & 2)) = u8(word >> 8 * (4 + (tail & 2)));
+    return;
+  }
   const u32 step = misfit % 4 == 0 ? 4 : misfit % 2 == 0 ? 2 : 1;
 #pragma unroll 1
   for (u32 i = 0; i < bytes; i += step, word >>= 8 * step) {

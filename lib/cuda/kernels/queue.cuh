@@ -34,8 +34,17 @@ struct Queue {
   }
 
   INLINE void open(const Context& context, u32 peer, u32 queue, u32 channel, bool sends) {
+    find(context, peer, queue);
+    resume(context, peer, queue, channel, sends);
+  }
+
+  // The part of that which need not wait for the kernel before.
+  INLINE void find(const Context& context, u32 peer, u32 queue) {
     endpoint = ((const Endpoint*)context.endpoints)[peer];
     control = MAILBOX_QUEUES + queue * QUEUE_BYTES;
+  }
+
+  INLINE void resume(const Context& context, u32 peer, u32 queue, u32 channel, bool sends) {
     messages = counters(context, peer, queue, sends)->messages;
     if (!(context.flags & PROXIED) || endpoint.outbox || peer == context.rank) return;
     // The host makes a remote peer's mailboxes when a launch first needs them.

@@ -35,7 +35,7 @@ template <u32 RANKS> struct AlignedSum {
     if (data_type == FLOAT32) sum<Float32>(v, shape);
     else if (data_type == BFLOAT16) sum<Bfloat16>(v, shape);
     else sum<Float16>(v, shape);
-    store_rows(v[0], task + shape.sources, task + shape.sources + task->destinations, at, rows);
+    store_rows(v[0], task, at, rows);
   }
 };
 
@@ -89,7 +89,8 @@ OUTLINE u32 sum_loosely(Warp warp, LooseSum sum) {
 // The host has made sure that `is_unrolled` holds, and that every fold has up to WAYS sources of one
 // level and one width.
 struct SumFold {
-  static INLINE void run(Warp& warp, const Entry* task, bool aligned, const Reduction& reduction, u32 divisor) {
+  static INLINE void run(Warp& warp, const Entry* task, bool is_even, const Reduction& reduction, u32 divisor) {
+    const bool aligned = is_even || is_aligned(task);
     u32 body = 0;
     if (aligned || is_aligned(task, task->sources)) {
       body = aligned ? task->bytes & ~15u : task->bytes < 32 ? 0 : (task->bytes - 16) & ~15u;

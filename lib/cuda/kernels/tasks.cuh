@@ -1,22 +1,48 @@
 // A team moves the bytes of a batch of copies and folds.
 //
-// One thread per operand writes an Entry. After a barrier, the tasks are cut into tiles, which the
-// warps take in turn, so that short tasks run side by side. A tile is a few rows, of a vector per thread.
+// One thread per operand writes an Entry. After a barrier, the warps take the tasks' tiles in turn, so that short tasks run
+// side by side. A tile is a few rows, of a vector per thread. A batch is *even* if all its operands are whole aligned
+// vectors. The tasks of any other need a Tiling.
+//
+// With so few warps on a multiprocessor, every instruction and branch between a tile's loads and the next tile's shows.
 
 static const u32 TEAM_WARPS = TEAM_THREADS / WARP;
 // What a thread has in flight, which fills half of its registers.
 static const u32 TILE_VECTORS = 16;
-static const u32 SPLICED_ROWS = 6;
 
 // A task's entries are adjacent, sources first, and its first entry describes it.
-struct Entry {
+struct __attribute__((aligned(16))) Entry {
   u64 address;  // 0 for a destination that needs no writing.
   u32 bytes;
   u8 sources, destinations;
   u8 action : 1, finishes : 1, partial : 1, streaming : 1;
   // Whether 16 bytes before it, and 32 after it, may be read, and whether the rest of its outer vectors may be written.
   u8 has_room_before : 1, has_room_after : 1, is_padded : 1;
+  // Whether it is a short message's packets, and `bytes` is that message's number.
+  u8 holds_packets : 1;
   u8 level;
+};
+
+// How a task is cut. Its vectors begin `start` bytes into it, which may be before it, and end `tail` bytes short of its end.
+// What they leave out is one more tile.
+struct __attribute__((aligned(8))) Tiling {
+  u32 tiles;
+  i8 start;
+  u8 tail;
+  u8 rows;        // In a tile.
+  u8 is_spliced;  // Whether some source is not aligned where the vectors begin.
+
+  INLINE bool has_ends() const { return start > 0 || tail; }
+
+  INLINE Tiling in_tiles(u32 bytes, u32 tile_rows) const {
+    const u32 all_rows = (bytes - tail - start + ROW_BYTES - 1) / ROW_BYTES;
+    return Tiling{(all_rows + tile_rows - 1) / tile_rows + has_ends(), start, tail, u8(tile_rows), is_spliced};
+  }
+};
+
+struct Board {
+  Entry entries[TEAM_THREADS + 1];  // Every entry that starts a task has another after it.
+  Tiling tilings[TEAM_THREADS / 2];  // By half the index of a task's first entry.
 };
 
 struct Team {
@@ -24,13 +50,14 @@ struct Team {
   u32 member;
   u32 barrier;
   Entry* entries;
+  Tiling* tilings;
 
-  INLINE explicit Team(Entry (*storage)[TEAM_THREADS]) {
+  INLINE explicit Team(Board* boards) {
     const u32 in_block = thread_index() / TEAM_THREADS;
     index = in_block * grid_blocks() + block_index();
     member = thread_index() % TEAM_THREADS;
     barrier = 1 + in_block;
-    entries = storage[in_block];
+    entries = boards[in_block].entries, tilings = boards[in_block].tilings;
   }
 
   INLINE bool any(bool yes) const { return any_at_barrier(barrier, TEAM_THREADS, yes); }
@@ -42,6 +69,31 @@ struct Team {
     if (posts) fence_release();
   }
 };
+
+INLINE bool is_whole(const Entry& entry) { return (u32(entry.address) | entry.bytes) % 16 == 0; }
+
+// Whether the task's operands are, from the `first` on.
+INLINE bool is_aligned(const Entry* task, u32 first = 0) {
+  u32 bits = 0;
+#pragma unroll 1
+  for (u32 i = first; i < u32(task->sources + task->destinations); i++) bits |= u32(task[i].address);
+  return bits % 16 == 0;
+}
+
+// A task's vectors, which begin where `guide` is aligned. A source that is not has up to 15 bytes around them read.
+INLINE Tiling vectors_of(const Entry* task, const Entry* guide, u32 element_bytes) {
+  const u32 bytes = task->bytes, skew = u32(guide->address) % 16 & -element_bytes;
+  bool is_spliced = false, reaches_before = bytes >= 32, reaches_after = true;
+#pragma unroll 1
+  for (const Entry* source = task; source < task + task->sources; source++) {
+    is_spliced |= source->address % 16 != skew;
+    reaches_before &= source->has_room_before || source->address % 16 >= skew;
+    reaches_after &= source->has_room_after;
+  }
+  const i32 start = reaches_before ? -skew : least(-skew % 16, bytes);
+  const u32 rest = bytes - start, tail = reaches_after ? 0 : is_spliced ? least(rest, 16 + rest % 16) : rest % 16;
+  return Tiling{0, i8(start), u8(tail), 0, is_spliced};
+}
 
 // Sixteen bytes that start `shift` bytes into two adjacent vectors.
 INLINE Vector splice(Vector low, Vector high, u32 shift) {
@@ -77,10 +129,21 @@ template <u32 ROWS> INLINE void realign(Vector (&v)[ROWS], u64 address, bool str
   }
 }
 
-template <u32 ROWS, class Offset> INLINE void store_rows(const Vector (&v)[ROWS], const Entry* to, const Entry* end, Offset offset, i32 rows) {
+// Of a vector for offset `at`, the part that lies within `bytes` at `address`.
+OUTLINE void store_within(u64 address, u32 bytes, i32 at, Vector v) {
+  if (at >= 0 && u32(at) + 16 <= bytes) return store_misaligned(address + at, 16, v);
+  const u32 words[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+  for (i32 i = 0; i < 16; i++)
+    if (u32(at + i) < bytes) store8_plain(address + at + i, words[i / 4] >> 8 * (i % 4));
+}
+
+// Stores the first `rows` rows in each of the destinations of an even task.
+template <u32 ROWS> INLINE void store_rows(const Vector (&v)[ROWS], const Entry* task, u32 at, i32 rows) {
+  const Entry* to = task + task->sources;
 #pragma unroll 1
-  for (; to < end; to++) {
-    const u64 address = to->address + offset;
+  for (const Entry* const end = to + task->destinations; to < end; to++) {
+    const u64 address = to->address + at;
     if (!to->address) continue;
     if (to->streaming) {
 #pragma unroll
@@ -94,22 +157,35 @@ template <u32 ROWS, class Offset> INLINE void store_rows(const Vector (&v)[ROWS]
   }
 }
 
-// Of a vector for offset `at`, the part that lies within `bytes` at `address`.
-OUTLINE void store_within(u64 address, u32 bytes, i32 at, Vector v) {
-  if (at >= 0 && u32(at) + 16 <= bytes) return store_misaligned(address + at, 16, v);
-  const u32 words[4] = {v.x, v.y, v.z, v.w};
+// Stores the first `rows` of up to ROWS rows in each of the task's destinations, at any address. The vectors may reach past its ends.
+template <u32 ROWS, u32 N> INLINE void store_tile(const Vector (&v)[N], const Entry* task, i32 at, i32 rows) {
+  const u32 bytes = task->bytes, all = (1 << rows) - 1;
+  const u32 inside = (at + (rows - 1) * i32(ROW_BYTES) + 16 > i32(bytes) ? all / 2 : all) & ~u32(at < 0);
+  const Entry* to = task + task->sources;
+#pragma unroll 1
+  for (const Entry* const end = to + task->destinations; to < end; to++) {
+    const u64 base = to->address, address = base + at;
+    const u32 whole = !base || address % 16 ? 0 : to->is_padded ? all : inside;
+    if (to->streaming) {
 #pragma unroll
-  for (i32 i = 0; i < 16; i++)
-    if (u32(at + i) < bytes) store8_plain(address + at + i, words[i / 4] >> 8 * (i % 4));
-}
-
-// As store_rows, for one destination at any address, and vectors that may reach past its ends.
-template <u32 ROWS> INLINE void store_rows_within(const Vector (&v)[ROWS], const Entry* to, i32 at, i32 rows) {
-  const bool is_inside = at >= 0 && at + (least(rows, i32(ROWS)) - 1) * ROW_BYTES + 16 <= to->bytes;
-  if (!to->address || ((to->address + at) % 16 == 0 && (is_inside || to->is_padded))) return store_rows(v, to, to + 1, at, rows);
+      for (u32 j = 0; j < ROWS; j++)
+        if (whole >> j & 1) store128_streaming(address + j * ROW_BYTES, v[j]);
+    } else {
 #pragma unroll
-  for (i32 j = 0; j < i32(ROWS); j++)
-    if (j < rows) store_within(to->address, to->bytes, at + j * ROW_BYTES, v[j]);
+      for (u32 j = 0; j < ROWS; j++)
+        if (whole >> j & 1) store128_plain(address + j * ROW_BYTES, v[j]);
+    }
+#pragma unroll 1
+    for (u32 left = base ? all & ~whole : 0; left;) {
+      const u32 row = highest_bit(left);
+      Vector chosen = v[0];
+#pragma unroll
+      for (u32 j = 1; j < ROWS; j++)
+        if (j == row) chosen = v[j];
+      store_within(base, bytes, at + row * ROW_BYTES, chosen);
+      left -= 1 << row;
+    }
+  }
 }
 
 struct Warp {
@@ -117,113 +193,28 @@ struct Warp {
   u32 turn;  // The first tile of the next task that is this warp's.
 
   INLINE explicit Warp(const Team& team) : lane(team.member % WARP), turn(team.member / WARP) {}
-  INLINE void pass(u32 tiles) { turn = (turn - tiles) % TEAM_WARPS; }
 
-  // Calls `tile(offset, rows)` for this thread's part of each of the warp's tiles.
+  // Calls `tile(offset, rows)` for this thread's part of each of the warp's tiles of an even task.
   template <u32 ROWS, class Tile> INLINE void share(u32 bytes, const Tile& tile) {
 #pragma unroll 1
     for (u32 at = turn * ROWS * ROW_BYTES + lane * 16; at < bytes; at += TEAM_WARPS * ROWS * ROW_BYTES)
       tile(at, (bytes - at + ROW_BYTES - 1) / ROW_BYTES);
-    pass((bytes + ROWS * ROW_BYTES - 1) / (ROWS * ROW_BYTES));
+    pass<ROWS>(bytes);
   }
-};
 
-struct AlignedCopy {
-  const Entry* task;
+  template <u32 ROWS> INLINE void pass(u32 bytes) { turn = (turn - (bytes + ROWS * ROW_BYTES - 1) / (ROWS * ROW_BYTES)) % TEAM_WARPS; }
 
-  INLINE void operator()(u32 at, i32 rows) const {
-    Vector v[TILE_VECTORS] = {};
-    load_rows(v, task->address + at, task->streaming, rows);
-    store_rows(v, task + 1, task + 1 + task->destinations, at, rows);
-  }
-};
-
-INLINE bool is_skewed_alike(const Entry* a, const Entry* b) { return (a->address ^ b->address) % 16 == 0; }
-
-// Copies whole aligned vectors to the destinations that start as far into one as the source does.
-struct SkewedCopy {
-  const Entry* task;
-
-  INLINE void operator()(u32 offset, i32 rows) const {
-    const i32 at = offset - u32(task->address) % 16;
-    Vector v[TILE_VECTORS] = {};
-    load_rows(v, task->address + at, task->streaming, rows);
+  // Has this thread do its part of each of the warp's tiles of any task of `bytes`, by `work.tile(offset, rows)` or `work.ends(lane)`.
+  template <class Work> INLINE void share(Tiling tiling, u32 bytes, const Work& work) {
 #pragma unroll 1
-    for (const Entry* to = task + 1; to <= task + task->destinations; to++)
-      if (is_skewed_alike(task, to)) store_rows_within(v, to, at, rows);
-  }
-};
-
-// Copies to one destination, from where that is aligned: stores are what misalignment slows most. It holds
-// no Entry, since outside the interpreter a look at one would wait for the loads before it.
-struct SplicedCopy {
-  u64 from, to;
-  bool reads_streaming, writes_streaming;
-
-  INLINE void operator()(u32 at, i32 rows) const {
-    Vector v[SPLICED_ROWS] = {}, next[SPLICED_ROWS] = {};
-    load_rows(v, (from & ~15ull) + at, reads_streaming, rows);
-    load_rows(next, (from & ~15ull) + at + 16, reads_streaming, from % 16 ? rows : 0);
-#pragma unroll
-    for (i32 j = 0; j < i32(SPLICED_ROWS); j++) {
-      const Vector spliced = splice(v[j], next[j], from % 16);
-      if (j < rows && writes_streaming) store128_streaming(to + at + j * ROW_BYTES, spliced);
-      else if (j < rows) store128_plain(to + at + j * ROW_BYTES, spliced);
+    for (; turn < tiling.tiles; turn += TEAM_WARPS) {
+      const i32 at = tiling.start + turn * tiling.rows * ROW_BYTES + lane * 16, left = bytes - tiling.tail - at;
+      if (turn + 1 == tiling.tiles && tiling.has_ends()) work.ends(lane);
+      else if (left > 0) work.tile(at, least((left + ROW_BYTES - 1) / ROW_BYTES, u32(tiling.rows)));
     }
+    turn -= tiling.tiles;
   }
 };
-
-// The bytes before `head`, and from `head + body` on.
-INLINE void copy_ends(Warp& warp, const Entry* task, const Entry* to, const Entry* end, u32 head, u32 body) {
-#pragma unroll 1
-  for (u32 i = warp.lane; warp.turn == 0 && i < task->bytes - body; i += WARP) {
-    const u32 at = i < head ? i : i + body, byte = load8(task->address + at);
-#pragma unroll 1
-    for (const Entry* next = to; next < end; next++)
-      if (next->address) *(u8*)(next->address + at) = u8(byte);
-  }
-  warp.pass(1);
-}
-
-// SKEWS says whether messages may start within a vector.
-template <bool SKEWS> OUTLINE u32 copy_misaligned(Warp warp, const Entry* task) {
-  const u32 skew = task->address % 16, vectors = task->has_room_after ? skew + task->bytes : (skew + task->bytes) & ~15u;
-  bool is_copied = false;
-#pragma unroll 1
-  for (const Entry* to = task + 1; to <= task + task->destinations; to++) {
-    if (!to->address) continue;
-    if (SKEWS && is_skewed_alike(task, to) && vectors > skew) {
-      if (!is_copied) warp.share<TILE_VECTORS>(vectors, SkewedCopy{task});
-      if (vectors - skew < task->bytes) copy_ends(warp, task, to, to + 1, 0, vectors - skew);
-      is_copied = true;
-      continue;
-    }
-    const u32 head = least(-u32(to->address) % 16, task->bytes), rest = task->bytes - head;
-    const u32 body = rest < 32 ? 0 : (rest - 16) & ~15u;
-    warp.share<SPLICED_ROWS>(body, SplicedCopy{task->address + head, to->address + head, task->streaming != 0, to->streaming != 0});
-    copy_ends(warp, task, to, to + 1, head, body);
-  }
-  return warp.turn;
-}
-
-// Whether the task's operands are, from the `first` on.
-INLINE bool is_aligned(const Entry* task, u32 first = 0) {
-  u32 bits = 0;
-#pragma unroll 1
-  for (u32 i = first; i < u32(task->sources + task->destinations); i++) bits |= u32(task[i].address);
-  return bits % 16 == 0;
-}
-
-template <bool SKEWS = false> INLINE void copy(Warp& warp, const Entry* task, bool aligned) {
-  // There is nothing to do where every destination is the source, or a peer that reads the source itself.
-  u32 first = 1;
-#pragma unroll 1
-  for (; !task[first].address || task[first].address == task->address; first++)
-    if (first == task->destinations) return;
-  if (!aligned) return void(warp.turn = copy_misaligned<SKEWS>(warp, task));
-  warp.share<TILE_VECTORS>(task->bytes & ~15u, AlignedCopy{task});
-  if (task->bytes % 16) copy_ends(warp, task, task + 1, task + 1 + task->destinations, 0, task->bytes & ~15u);
-}
 
 // Fills output that will never be computed with 0xFF, which is NaN in every float type.
 OUTLINE void spoil(u64 address, u64 bytes, u32 thread, u32 threads) {

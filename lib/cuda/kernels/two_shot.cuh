@@ -1,23 +1,19 @@
-// The kernel for float reductions of middling size among up to eight ranks: two hops, and no fence.
+// The kernel for reductions of middling size among up to eight ranks: two hops, and no fence.
 //
 // Each rank gets a share of every input, folds it, and sends the result on. A thread talks only to the
 // same thread of each peer, so from sm_70 on there is no barrier between the hops either.
 //
-// Data is its own flag. A buffer rests with every bit set, and whoever reads it sets them again. Eight
-// such bytes are NaN in every float type, and a fold treats all NaNs alike, so the sender can change
-// that word into another NaN.
+// Data is its own flag. A buffer rests full of BLANK, and whoever reads it fills it again. Eight bytes arrive
+// together, so the first four tell. A thread whose data looks the same there vouches for it, with a fence and a packet.
 //
 // As in the one-shot kernel, instructions are what a call costs. So whole tiles travel even where a share ends
 // within one, and only reading and writing the caller's buffers knows of edges.
 
-INLINE bool is_blank(u32 low, u32 high) { return (low & high) == BLANK; }
-INLINE bool has_arrived(Vector v) { return !is_blank(v.x, v.y) && !is_blank(v.z, v.w); }
+INLINE bool has_blank(Vector v) { return (v.x == BLANK) | (v.z == BLANK); }
 
-INLINE Vector without_blanks(Vector v) {
-  if (is_blank(v.x, v.y)) v.y = BLANK >> 1;
-  if (is_blank(v.z, v.w)) v.w = BLANK >> 1;
-  return v;
-}
+// Each thread has a packet for each hop, which says up to which tile its stores have arrived.
+static_assert(2 * TWO_SHOT_THREADS <= ONE_SHOT_THREADS, "a meeting has that many packets");
+INLINE u32 voucher_at(const Meeting<OneCall>& meeting, u32 hop) { return meeting.packet_at(hop * TWO_SHOT_THREADS + thread_index()); }
 
 // At most 16 of `bytes`, at any address. The whole call waits for the one thread that comes here, so it
 // makes all its loads at once.
@@ -38,6 +34,7 @@ INLINE void store_end(u64 address, u32 bytes, Vector v) {
 // A thread's part of a tile, which is ROWS rows of each of RANKS shares.
 template <u32 RANKS> struct Tile {
   static const u32 ROWS = WAYS / RANKS, BYTES = ROWS * ROW_BYTES;
+  static const u32 VOUCHER_POLLS = 32;  // Peers that keep up are never waited for this long.
   const TwoShot& two_shot;
   const OneShot& args;
   const Meeting<OneCall>& meeting;
@@ -108,15 +105,52 @@ template <u32 RANKS> struct Tile {
     }
   }
 
+  INLINE void send(u32 ranks, u32 hop) const {
+    bool looks_blank = false;
+    // Were it used after its store, each vector would be copied, and wait for the store before it.
+    EACH(~0u, looks_blank |= has_blank(v[j]))
+    looks_blank = opaque(looks_blank);
+    EACH(ranks, store128(args.endpoints[rank].outbox + (buffer + hop * 8 * args.block_words) + down, v[j]))
+    if (!looks_blank) return;
+    fence_release();
+#pragma unroll 1
+    for (u32 rank = 0; rank < RANKS; rank++)
+      if (ranks >> rank & 1) store128(args.endpoints[rank].outbox + voucher_at(meeting, hop), packet(at, 0, meeting.flag()));
+  }
+
+  // Those of `ranks` whose data the next loads will see, whatever it looks like.
+  INLINE u32 vouching(u32 ranks, u32 hop) const {
+    u32 found = 0;
+#pragma unroll 1
+    for (u32 rank = 0; rank < RANKS; rank++) {
+      if (!(ranks >> rank & 1)) continue;
+      const Vector voucher = load128(args.endpoints[rank].inbox + voucher_at(meeting, hop));
+      found |= u32(has_arrived(voucher, meeting.flag()) && voucher.x >= at) << rank;
+    }
+    if (found) fence_release();  // Pairs with the one in `send`.
+    return found;
+  }
+
+  // Gives the ranks whose data has not all come.
+  INLINE u32 poll(u32 missing) {
+    u32 late = 0;
+    EACH(missing, v[j] = load128(args.endpoints[rank].inbox + buffer + down))
+    EACH(~0u, late |= u32(has_blank(v[j])) << rank)
+    return missing & late;
+  }
+
   // False if told to stop. A peer that has greeted may still leave before it sends its result, and the
   // host fails this rank only if it sees that peer waited for.
-  INLINE bool receive(u32 missing) {
+  INLINE bool receive(u32 missing, u32 hop) {
     SpinWait spin_wait;
-    while (missing) {
-      u32 late = 0;
-      EACH(missing, v[j] = load128(args.endpoints[rank].inbox + buffer + down))
-      EACH(~0u, late |= u32(!has_arrived(v[j])) << rank)
-      if ((missing &= late) && meeting.is_stopped(spin_wait, highest_bit(missing))) return false;
+#pragma unroll 1
+    for (u32 vouched = 0; (missing = poll(missing) & ~vouched);) {
+      if (spin_wait.polls % VOUCHER_POLLS != VOUCHER_POLLS - 1) {
+        spin_wait.polls++;
+        continue;
+      }
+      if (meeting.is_stopped(spin_wait, highest_bit(missing))) return false;
+      vouched = vouching(missing, hop);
     }
     spin_wait.end();
     return true;
@@ -127,7 +161,7 @@ template <u32 RANKS> struct Tile {
 
   INLINE void scatter() {
     read(peers());
-    EACH(peers(), store128(args.endpoints[rank].outbox + buffer + down, without_blanks(v[j])))
+    send(peers(), 0);
   }
 
   // Leaves each row's result in its first vector.
@@ -140,19 +174,19 @@ template <u32 RANKS> struct Tile {
       sum_unrolled(words, shape, type);
       EACH(1, v[j] = vector_of(words[2 * row * RANKS], words[(2 * row + 1) * RANKS]))
     } else {
-      Vector spilled[WAYS];
-      EACH(~0u, spilled[j] = v[j])
-      fold_spilled_floats(spilled, shape, type, operation, factors);
-      EACH(1, v[j] = spilled[j])
+      Several<WAYS> all;
+      EACH(~0u, all.v[j] = v[j])
+      const Several<WAYS / 2> results = folded(all, shape, type, operation, factors);
+      EACH(1, v[j] = results.v[row])
     }
   }
 
   INLINE bool fold(const u64* factors) {
     read(own());
-    if (!receive(peers())) return false;
+    if (!receive(peers(), 0)) return false;
     combine(factors);
     EACH(~0u, v[j] = v[row * RANKS])
-    EACH(args.sends & peers(), store128(args.endpoints[rank].outbox + (buffer + 8 * args.block_words) + down, v[j]))
+    send(args.sends & peers(), 1);
     write(args.sends & own());
     blank(peers());
     return true;
@@ -160,7 +194,7 @@ template <u32 RANKS> struct Tile {
 
   INLINE bool gather() {
     buffer += 8 * args.block_words;
-    if (!receive(args.receives)) return false;
+    if (!receive(args.receives, 1)) return false;
     write(args.receives);
     blank(args.receives);
     return true;

@@ -1,39 +1,63 @@
 // Folding N vectors of any type with any operator, in registers.
 //
 // The vectors are runs of `shape.ways`, in which the operator's identity stands in for the sources that do not
-// exist. A result replaces its run's first vector. Each operator has straight code of its own, since with
+// exist. The runs' results replace the first vectors. Each operator has straight code of its own, since with
 // many bytes to fold, instructions are what a call costs.
 
-// Folds each run of `ways` into its first value, a level of the reduction order at a time.
-template <u32 N> struct Levels {
-  Vector (&v)[N];
+template <u32 N> INLINE void fill_absent(Vector (&v)[N], Shape shape, u64 identity) {
+#pragma unroll
+  for (u32 j = 1; j < N; j++)
+    if ((j & (shape.ways - 1)) >= shape.sources) v[j] = vector_of(identity, identity);
+}
+
+// Folds each run of `ways` values, a level of the reduction order at a time.
+template <class Value, u32 N> struct Levels {
+  Value (&v)[N];
   u32 ways;
 
-  template <u32 STEP, class Operator> INLINE void level(Operator op) const {
-    if (STEP >= N || STEP >= ways) return;
+  template <class Operator> INLINE void operator()(Operator op) const {
 #pragma unroll
-    for (u32 j = 0; j < N; j += 2 * STEP) v[j] = op(v[j], v[(j + STEP) % N]);
+    for (u32 level = 0; level < 4; level++) {
+      if (2u << level > N || 2u << level > ways) return;
+#pragma unroll
+      for (u32 j = 0; j < N / 2; j++)
+        if (j < N / 2 >> level) v[j] = op(v[2 * j], v[2 * j + 1]);
+    }
   }
-
-  template <class Operator> INLINE void operator()(Operator op) const { level<1>(op), level<2>(op), level<4>(op), level<8>(op); }
 };
 
-INLINE bool starts_run(u32 index, Shape shape) { return (index & (shape.ways - 1)) == 0; }
+// Runs its last arguments for the index `j` of each result.
+#define EACH_RESULT(...)                                                   \
+  _Pragma("unroll") for (u32 j = 0; j < N / 2; j++) {                      \
+    if (j && (j & (j - 1)) == 0 && j * shape.ways >= N) break;             \
+    __VA_ARGS__;                                                           \
+  }
+
+template <u32 N> struct Premultiplication {
+  Vector (&v)[N];
+  u32 ways;
+  const u64* factors;
+
+  template <class Operator> INLINE void operator()(Operator op) const {
+#pragma unroll
+    for (u32 j = 0; j < N; j++) v[j] = op(v[j], vector_of(factors[j & (ways - 1)], factors[j & (ways - 1)]));
+  }
+};
 
 // For types whose partial results are elements. `factors` has each source's multiplier.
 template <u32 N> INLINE void fold_plain(Vector (&v)[N], Shape shape, u32 type, u32 operation, const u64* factors) {
-  if (operation == PREMULSUM) {
-#pragma unroll
-    for (u32 j = 0; j < N; j++) {
-      const u64 factor = factors[j & (shape.ways - 1)];
-      v[j] = type == FLOAT32 ? on_words(FloatProduct())(v[j], vector_of(factor, factor)) : multiplied(v[j], factor, type);
-    }
+  const Levels<Vector, N> levels = {v, shape.ways};
+  if (type == FLOAT32 && (operation == SUM || operation == AVG) && shape.scales_exactly()) {
+    const u32 factor = bits_of(shape.factor());
+    levels(on_words(FloatSum()));
+    EACH_RESULT(v[j] = with_one_nan(on_words(FloatProduct())(v[j], Vector{factor, factor, factor, factor}), FLOAT32))
+    return;
   }
-  with_operator(type, operation, Levels<N>{v, shape.ways});
-  if (!shape.divisor && !is_float(type)) return;
-#pragma unroll
-  for (u32 j = 0; j < N; j += 2)
-    if (starts_run(j, shape)) v[j] = with_one_nan(shape.divisor ? averaged(v[j], shape.divisor, type) : v[j], type);
+  if (operation == PREMULSUM) with_product(type, Premultiplication<N>{v, shape.ways, factors});
+  with_operator(type, operation, levels);
+  if (shape.divisor) EACH_RESULT(v[j] = averaged(v[j], shape.divisor, type))
+  if (type == FLOAT64) EACH_RESULT(v[j] = with_one_nan(v[j], FLOAT64))
+  if (type == FLOAT32) EACH_RESULT(v[j] = with_one_nan(v[j], FLOAT32))
 }
 
 // Makes a sum's product with the rounded inverse of a few ranks into the rounded quotient, without a division's long code.
@@ -47,80 +71,93 @@ struct ExactQuotient {
   }
 };
 
-// For floats that are narrower than their partial results, which would not all fit the registers. So it folds the first
-// four bytes of each vector, eight vectors at a time, and turns the vectors, four times. Of a vector of floats, 16-bit types use only half.
+// The floats that part of a vector widens to.
+template <u32 PARTS> struct Floats {
+  Vector parts[PARTS];
+};
+
+template <class Operator> struct OnParts {
+  Operator op;
+
+  template <u32 PARTS> INLINE Floats<PARTS> operator()(Floats<PARTS> a, Floats<PARTS> b) const {
+#pragma unroll
+    for (u32 part = 0; part < PARTS; part++) a.parts[part] = on_words(op)(a.parts[part], b.parts[part]);
+    return a;
+  }
+};
+
+// For floats that are narrower than their partial results, which would not all fit the registers. So each pair is folded
+// as it is widened. Of 8-bit floats it takes only the first four of each vector, and turns the vectors, four times.
 template <u32 N> struct NarrowFold {
   Vector (&v)[N];
   Shape shape;
   u32 operation;
   const u64* factors;
-  u32 inverse;  // Of the divisor, or 1.
 
-  INLINE NarrowFold(Vector (&v)[N], Shape shape, u32 operation, const u64* factors)
-      : v(v), shape(shape), operation(operation), factors(factors), inverse(bits_of(shape.scales_exactly() ? shape.factor() : divide(1.0f, float(shape.divisor)))) {}
-
-  template <u32 OPERATION, class Format> INLINE Vector widened(u32 j) const {
-    const Vector floats = widen_four(Format(), v[j].x);
-    if (OPERATION != PREMULSUM) return floats;
-    const u32 factor = u32(factors[j & (opaque(shape.ways) - 1)]);
-    return on_words(FloatProduct())(floats, Vector{factor, factor, factor, factor});
-  }
-
-  template <u32 OPERATION, class Format> INLINE u32 finished(Vector floats) const {
-    if (OPERATION == SUM) {
-      const Vector sums = floats;
-      floats = on_words(FloatProduct())(sums, Vector{inverse, inverse, inverse, inverse});
-      if (!shape.scales_exactly()) floats = on_words(ExactQuotient{float(shape.divisor), from_bits(inverse)})(sums, floats);
+  template <u32 OPERATION, class Format> INLINE Floats<Format::SIZE> widened(u32 j) const {
+    const u32 factor = OPERATION == PREMULSUM ? u32(factors[j & (opaque(shape.ways) - 1)]) : 0;
+    Floats<Format::SIZE> floats;
+#pragma unroll
+    for (u32 part = 0; part < Format::SIZE; part++) {
+      floats.parts[part] = widen_four(Format(), part ? join(v[j].z, v[j].w) : join(v[j].x, v[j].y));
+      if (OPERATION == PREMULSUM) floats.parts[part] = on_words(FloatProduct())(floats.parts[part], Vector{factor, factor, factor, factor});
     }
-    return u32(narrow_four(Format(), Format::SIZE == 1 ? with_one_nan(floats, FLOAT32) : floats));
+    return floats;
   }
 
-  template <u32 OPERATION, class Format, class Operator> INLINE void fold(Operator op) const {
+  template <u32 PARTS> INLINE void average(Floats<PARTS> (&sums)[N / 2]) const {
+    const u32 inverse = bits_of(shape.scales_exactly() ? shape.factor() : divide(1.0f, float(shape.divisor)));
+    const Vector row = {inverse, inverse, inverse, inverse};
+    Floats<PARTS> inverses;
+    inverses.parts[0] = inverses.parts[PARTS - 1] = row;
+    const OnParts<FloatProduct> product = {};
+    const OnParts<ExactQuotient> quotient = {{float(shape.divisor), from_bits(inverse)}};
+    if (shape.scales_exactly()) {
+      EACH_RESULT(sums[j] = product(sums[j], inverses))
+    } else {
+      EACH_RESULT(sums[j] = quotient(sums[j], product(sums[j], inverses)))
+    }
+  }
+
+  template <u32 OPERATION, class Format, class Operator> INLINE void fold(Operator on_floats) const {
+    const u32 PARTS = Format::SIZE, PASSES = PARTS == 1 ? 4 : 1;
+    const OnParts<Operator> op = {on_floats};
 #pragma unroll 1
-    for (u32 column = 0; column < 4; column++) {
-      Vector halves[N / WAYS];
+    for (u32 pass = 0; pass < PASSES; pass++) {
+      Floats<PARTS> floats[N / 2];
 #pragma unroll
-      for (u32 first = 0; first < N; first += WAYS) {
-        Vector pairs[WAYS / 2];
+      for (u32 j = 0; j < N / 2; j++) floats[j] = op(widened<OPERATION, Format>(2 * j), widened<OPERATION, Format>(2 * j + 1));
+      Levels<Floats<PARTS>, N / 2>{floats, shape.ways / 2}(op);
+      if (OPERATION == SUM && shape.divisor) average(floats);
 #pragma unroll
-        for (u32 j = 0; j < WAYS; j += 2) pairs[j / 2] = op(widened<OPERATION, Format>(first + j), widened<OPERATION, Format>(first + j + 1));
-        Levels<WAYS / 2>{pairs, shape.ways / 2}(op);
-        halves[first / WAYS] = pairs[0];
-#pragma unroll
-        for (u32 j = first; j < first + WAYS; j++) {
-          v[j].x = v[j].y, v[j].y = v[j].z, v[j].z = v[j].w;
-          if (j % 2 == 0 && j != first && starts_run(j, shape)) v[j].w = finished<OPERATION, Format>(pairs[(j - first) / 2]);
-        }
-      }
-      Levels<N / WAYS>{halves, shape.ways / WAYS}(op);
-#pragma unroll
-      for (u32 j = 0; j < N; j += WAYS)
-        if (starts_run(j, shape)) v[j].w = finished<OPERATION, Format>(halves[j / WAYS]);
+      for (u32 j = 0; j < N; j++) v[j] = PARTS == 1 ? Vector{v[j].y, v[j].z, v[j].w, 0} : Vector();
+      if (PARTS == 1) EACH_RESULT(v[j].w = u32(narrow_four(Format(), with_one_nan(floats[j].parts[0], FLOAT32))))
+      if (PARTS == 2) EACH_RESULT(v[j] = vector_of(narrow_four(Format(), floats[j].parts[0]), narrow_four(Format(), floats[j].parts[PARTS - 1])))
     }
   }
 
   template <class Format> INLINE void operator()(Format) const {
-    if (operation == PROD) fold<PROD, Format>(on_words(FloatProduct()));
-    else if (operation == MAX || operation == MIN) fold<MIN, Format>(on_words(FloatExtreme<u32>{u32(operation == MAX) << 31}));
-    else if (operation == PREMULSUM) fold<PREMULSUM, Format>(on_words(FloatSum()));
-    else fold<SUM, Format>(on_words(FloatSum()));
+    if (operation == SUM || operation == AVG) fold<SUM, Format>(FloatSum());
+    else if (operation == PREMULSUM) fold<PREMULSUM, Format>(FloatSum());
+    else if (operation == PROD) fold<PROD, Format>(FloatProduct());
+    else fold<MIN, Format>(FloatExtreme<u32>{u32(operation == MAX) << 31});
   }
 };
 
+#undef EACH_RESULT
+
 template <u32 N> INLINE void fold_vectors(Vector (&v)[N], Shape shape, u32 type, u32 operation, const u64* factors) {
-  if (widening_of(type)) with_narrow_format(type, NarrowFold<N>(v, shape, operation, factors));
+  if (is_narrow(type)) with_narrow_format(type, NarrowFold<N>{v, shape, operation, factors});
   else fold_plain(v, shape, type, operation, factors);
 }
 
-// The same for floats, on vectors in local memory, of which those past a run's sources may hold anything.
-OUTLINE void fold_spilled_floats(Vector (&spilled)[WAYS], Shape shape, u32 type, u32 operation, const u64* factors) {
-  const u64 identity = shape.sources < shape.ways ? identity_of(type, operation) : 0;
-  Vector v[WAYS];
-#pragma unroll
-  for (u32 j = 0; j < WAYS; j++) v[j] = (j & (shape.ways - 1)) < shape.sources ? spilled[j] : vector_of(identity, identity);
-  if (type == FLOAT32) fold_plain(v, shape, FLOAT32, operation, factors);
-  else if (type == FLOAT64) fold_plain(v, shape, FLOAT64, operation, factors);
-  else with_narrow_format(type, NarrowFold<WAYS>(v, shape, operation, factors));
-#pragma unroll
-  for (u32 j = 0; j < WAYS; j += 2) spilled[j] = v[j];
+template <u32 N> struct Several {
+  Vector v[N];
+};
+
+// The same, for a kernel that would otherwise hold it several times. Vectors past a run's sources may hold anything.
+OUTLINE Several<WAYS / 2> folded(Several<WAYS> all, Shape shape, u32 type, u32 operation, const u64* factors) {
+  if (shape.sources < shape.ways) fill_absent(all.v, shape, identity_of(type, operation));
+  fold_vectors(all.v, shape, type, operation, factors);
+  return Several<WAYS / 2>{{all.v[0], all.v[1], all.v[2], all.v[3]}};
 }

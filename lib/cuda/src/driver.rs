@@ -115,7 +115,7 @@ functions! {
     export = "cuIpcGetMemHandle"(handle: *mut CUipcMemHandle, address: CUdeviceptr);
     import = "cuIpcOpenMemHandle_v2" | "cuIpcOpenMemHandle"(address: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint);
     close_import = "cuIpcCloseMemHandle"(address: CUdeviceptr);
-    fill = "cuMemsetD8Async"(address: CUdeviceptr, value: u8, bytes: usize, stream: CUstream);
+    fill = "cuMemsetD32Async"(address: CUdeviceptr, value: u32, words: usize, stream: CUstream);
     copy = "cuMemcpyAsync"(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream);
 
     granularity = "cuMemGetAllocationGranularity"(bytes: *mut usize, properties: *const CUmemAllocationProp, which: u32);

@@ -252,7 +252,7 @@ impl Neighbours<'_> {
         for peer in self.peers().filter(|_| !vectors.is_empty()) {
             let start = self.offset(self.own, peer) + vectors.start;
             // SAFETY: the range is part of it.
-            unsafe { self.stream.fill(inbox.address + start as u64, vectors.len(), BLANK as u8) }?;
+            unsafe { self.stream.fill(inbox.address + start as u64, vectors.len(), BLANK) }?;
         }
         self.stream.synchronize()
     }

@@ -1,17 +1,17 @@
 //! How many blocks, channels and bytes a communicator uses. Every rank works out the same.
 //!
 //! A mailbox holds, in order: the queues' controls, the one-shot kernel's packets, the two-shot
-//! kernel's vectors, the slots of the collective queues (two tracks a channel) and those of the
-//! point-to-point queues.
+//! kernel's vectors, the slots of the collective queues (two tracks a channel), those of the
+//! point-to-point queues, and the packets of their short messages.
 
 use std::ops::Range;
 
-use allfold_plan::{Channels, KernelCost, Kernels, Kind, Limits, LinkCost, Profile};
+use allfold_plan::{Channels, FoldCost, KernelCost, Kernels, Kind, Limits, LinkCost, Profile};
 
 use crate::layout::{
     BLOCK_TEAMS, CELL_HEADER_BYTES, FLAT_WAYS, HEADER_BYTES, LINE_BYTES, MAILBOX_QUEUES,
-    ONE_SHOT_BLOCKS, ONE_SHOT_RANKS, ONE_SHOT_THREADS, QUEUE_BYTES, ROW_BYTES, Ring, STAGE_WORDS,
-    WAYS,
+    ONE_SHOT_BLOCKS, ONE_SHOT_RANKS, ONE_SHOT_THREADS, QUEUE_BYTES, ROW_BYTES, Ring,
+    SHORT_MESSAGE_ROOM, STAGE_WORDS, WAYS,
 };
 
 const KIB: u32 = 1 << 10;
@@ -19,8 +19,8 @@ const MIB: u32 = 1 << 20;
 /// The largest page that a host may have, since mailboxes are pinned one by one.
 pub(crate) const PAGE: u32 = 64 * KIB;
 
-/// Larger messages mean fewer waits, but on an H100 they no longer stay in the L2 cache.
-const CACHED_MESSAGE: u32 = 44 * KIB;
+/// What a team copies at a time, with a tile for each of its warps.
+const TEAM_BYTES: u32 = 64 * KIB;
 /// What the mailboxes and multicast buffer of up to eight ranks may hold, which leaves some of 64
 /// MiB for the rest.
 const INBOX_BYTES: usize = 61 << 20;
@@ -78,7 +78,7 @@ impl Geometry {
         let peers = (neighbours - 1).max(1);
         // Waiting kernels leave half of the GPU to other work, other communicators' included.
         let (blocks, budget, point_to_point_budget, largest_slot) = match mode {
-            Mode::Concurrent => ((multiprocessors / 2).min(32), 34 * MIB, 12 * MIB, 64 * KIB),
+            Mode::Concurrent => ((multiprocessors / 2).min(32), 32 * MIB, 13 * MIB, 128 * KIB),
             Mode::TimeSliced => (multiprocessors.min(256 / ranks), 52 * MIB, 6 * MIB, 256 * KIB),
             Mode::Networked => {
                 let (budget, point_to_point_budget) = match ranks {
@@ -101,13 +101,16 @@ impl Geometry {
             }
             _ => teams.min((budget / peers / (4 * 4 * KIB)).max(8)),
         };
+        let packets = Self::short_message_room(mode);
         let point_to_point_channels =
-            (teams / 2).min(point_to_point_budget / peers / (2 * 32 * KIB)).max(1);
+            (teams / 2).min(point_to_point_budget / peers / (2 * 32 * KIB + packets)).max(1);
         let fit = |bytes: u32, largest| bytes.clamp(4 * KIB, largest) / KIB * KIB;
+        let level =
+            |bytes: u32| if bytes < TEAM_BYTES { bytes } else { bytes / TEAM_BYTES * TEAM_BYTES };
         let flat = mode != Mode::Networked && ranks <= WAYS;
         // An all-to-all fills every peer's slots, which among many ranks would leave the cache.
         let many = mode != Mode::TimeSliced && neighbours > 4;
-        let largest_point_to_point_slot = if many { CACHED_MESSAGE } else { 256 * KIB };
+        let largest_point_to_point_slot = if many { TEAM_BYTES } else { 256 * KIB };
         let mut geometry = Self {
             mode,
             ranks,
@@ -116,16 +119,19 @@ impl Geometry {
             slot_bytes: match fit(budget / peers / (4 * channels), largest_slot) {
                 // Network buffers come in powers of two.
                 bytes if mode == Mode::Networked => 1 << bytes.ilog2(),
+                // A skew must not make a message of a power of two into two.
+                bytes if mode == Mode::Concurrent => bytes + LINE_BYTES,
                 bytes => bytes,
             },
             remote_channels: (32 / (ranks - neighbours).max(1))
                 .clamp(2, 8)
                 .min(point_to_point_channels),
             point_to_point_channels,
-            point_to_point_slot_bytes: fit(
-                point_to_point_budget / peers / (2 * point_to_point_channels),
+            point_to_point_slot_bytes: level(fit(
+                (point_to_point_budget / peers / point_to_point_channels).saturating_sub(packets)
+                    / 2,
                 largest_point_to_point_slot,
-            ),
+            )),
             scratch_bytes: match mode {
                 _ if flat => 0,
                 Mode::Networked => MIB,
@@ -145,15 +151,21 @@ impl Geometry {
         geometry
     }
 
+    /// For each point-to-point channel. Beside a turn on the GPU, a fence costs nothing.
+    fn short_message_room(mode: Mode) -> u32 {
+        if mode == Mode::TimeSliced { 0 } else { SHORT_MESSAGE_ROOM }
+    }
+
     /// How much of a slot a collective uses.
     fn message_bytes(&self, kind: Kind) -> u32 {
-        let cached = match kind {
+        // Longer messages mean fewer waits. But among few ranks, shorter ones of these kinds would all
+        // stay in the L2 cache.
+        let cached = match (kind, self.ranks) {
             _ if self.mode != Mode::Concurrent => self.slot_bytes,
-            // Only the root has a message under way.
-            Kind::Broadcast => self.slot_bytes,
-            // Every byte passes through a slot, with little else to do, so the misses show most.
-            Kind::ReduceScatter => (128 / self.ranks * KIB).clamp(16 * KIB, CACHED_MESSAGE),
-            _ => CACHED_MESSAGE,
+            (Kind::AllReduce, ..=4) => 48 * KIB,
+            (Kind::ReduceScatter, 2) => TEAM_BYTES,
+            (Kind::ReduceScatter, 3..=4) => 32 * KIB,
+            _ => self.slot_bytes,
         };
         cached.min(self.slot_bytes - if self.skews() { LINE_BYTES } else { 0 })
     }
@@ -223,7 +235,7 @@ impl Geometry {
                 // Whatever is received is also blanked.
                 slowdown: 1.15,
             },
-            fold_slowdown: 1.5,
+            general_fold: FoldCost { head_start: 2300.0, slowdown: 1.8 },
         }
     }
 
@@ -281,6 +293,12 @@ impl Geometry {
         start..start + bytes
     }
 
+    /// Where the buffers for short messages lie, if there are any.
+    pub(crate) fn short_messages(&self) -> Range<u32> {
+        let start = self.slot(self.queues() - 1, 1).end;
+        start..start + self.point_to_point_channels * Self::short_message_room(self.mode)
+    }
+
     /// The cells that each channel's [overflow ring](crate::overflow) needs to hold as many sends
     /// as NCCL does, of `bytes` in all. Each send may leave a cell part empty.
     pub(crate) fn overflow_depth(&self, bytes: u32) -> u32 {
@@ -302,7 +320,7 @@ impl Geometry {
     }
 
     pub(crate) fn mailbox_bytes(&self) -> usize {
-        self.slot(self.queues() - 1, 1).end.next_multiple_of(PAGE) as usize
+        self.short_messages().end.next_multiple_of(PAGE) as usize
     }
 
     /// A mailbox for each other rank of a machine that has `neighbours` in all, then the multicast

@@ -57,6 +57,7 @@ kernels! {
     TwoShot: c"allfold_two_shot", starts_early: true;
     PointToPointGroup: c"allfold_point_to_point", starts_early: true;
     LongPointToPointGroup: c"allfold_long_point_to_point", starts_early: true;
+    Peek: c"allfold_peek", starts_early: false;
     Put: c"allfold_put", starts_early: true;
     SignalWait: c"allfold_signal_wait", starts_early: true;
     Gate: c"allfold_gate", starts_early: false;

@@ -101,8 +101,12 @@ shared! {
     /// Eight pairs of a word and the message's number: the fingerprint, a zero-copy address, the
     /// length.
     const HEADER_BYTES = 64;
-    /// What the two-shot kernel's buffers hold while no data is in them.
-    const BLANK = u32::MAX;
+    /// What the two-shot kernel's buffers hold while no data is in them. Data that looks the same
+    /// is slow, so this is an unusual NaN in every float type of 16 bits or more.
+    const BLANK = 0xFFF5_FFA7;
+    /// The longest send or receive on one channel that travels as packets, and the room for two.
+    const SHORT_MESSAGE_BYTES = 4 << 10;
+    const SHORT_MESSAGE_ROOM = 4 * SHORT_MESSAGE_BYTES;
 
     /// Set in the second word of a fingerprint that is published in [`Status`].
     const PUBLISHED = 1 << 31;
@@ -235,7 +239,8 @@ shared! {
         /// The overflow ring that a sender is using, or 0, and the first message that it put there.
         overflow_ring: u64,
         overflow_first: u32,
-        unused: u32,
+        /// Those of the messages that were packets.
+        short_messages: u32,
     }
 
     /// What kernels hand on to the next, in device memory so that a graph can be replayed.
@@ -334,9 +339,11 @@ shared! {
         /// By how many iterations its round lags.
         lag: u16,
         /// One more than the place of the step's own buffer, where its messages may start as far
-        /// into a vector as that does. Otherwise 0.
-        anchor: u16,
-        /// The block of the buffer that `zero_copy_place` or `anchor` names. In an uneven call, the index of
+        /// into a vector as that does, and in the upper half the last bits of its block. Otherwise 0.
+        anchor: u8,
+        /// Whether it is its step's first.
+        is_first: u8,
+        /// The block of the buffer that `zero_copy_place` names. In an uneven call, the index of
         /// its [`Block`].
         block: u32,
         /// Operands in its batch.
@@ -408,8 +415,8 @@ shared! {
         size: u64,
     }
 
-    /// The same for a plan that needs more than sums of a few floats, but whose folds have sources that
-    /// are alike.
+    /// The same for a call on skewed buffers, or that needs more than sums of a few floats, but whose
+    /// folds have sources that are alike.
     struct FlatCollective {
         collective: Collective,
     }
@@ -499,7 +506,7 @@ shared! {
         calls: u64[size_of::<SmallCall>() as u32 / 8 * GROUP_COLLECTIVES],
     }
 
-    /// The arguments of the kernel for float reductions of middling size.
+    /// The arguments of the kernel for reductions of middling size.
     struct TwoShot {
         /// Here a block of the buffers is the share that one rank folds. `sends` are the ranks that
         /// get our result, and `receives` the peers whose results we get.
@@ -551,6 +558,8 @@ shared! {
         overflow_depth: u32,
         /// Tells this launch from others.
         serial: u32,
+        /// Where the buffers for short messages start in a mailbox, or 0 if there are none.
+        packets: u64,
         /// In [`LongPointToPointGroup`]: where the routes and then the point-to-point calls are, in
         /// place of those below.
         table: u64,
@@ -561,6 +570,16 @@ shared! {
     /// The same for a group that needs a table.
     struct LongPointToPointGroup {
         group: PointToPointGroup,
+    }
+
+    /// The arguments of the kernel that looks for sends which no receive has taken.
+    struct Peek {
+        context: Context,
+        /// A word for each rank. The kernel leaves it 1 only if that rank has sent.
+        asked: u64,
+        /// The first point-to-point queue, which every send uses.
+        queue: u32,
+        unused: u32,
     }
 
     /// What this rank knows of the signals between it and one peer.

@@ -120,13 +120,13 @@ impl OwnStream {
         unsafe { Target::of(&self.gpu, self.stream) }
     }
 
-    /// Queues the filling of device memory with one byte.
+    /// Queues the filling of device memory with one word.
     ///
     /// # Safety
-    /// The range is ours to write.
-    pub(crate) unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
+    /// The range is ours to write, and is whole words.
+    pub(crate) unsafe fn fill(&self, address: u64, bytes: usize, value: u32) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.gpu.driver.fill(address, value, bytes, self.stream.0) }
+        unsafe { self.gpu.driver.fill(address, value, bytes / 4, self.stream.0) }
     }
 
     /// Copies from the device, and waits for that.

@@ -27,7 +27,7 @@ pub use call::{Call, Kind, Memory, Scalar};
 pub use channels::{ChannelPlanner, Channels, Deal};
 pub use cost::{LinkCost, Profile};
 pub use fingerprint::Fingerprint;
-pub use lowering::{Kernel, KernelCost, Kernels, Lowering};
+pub use lowering::{FoldCost, Kernel, KernelCost, Kernels, Lowering};
 pub use plan::{Action, Operand, Place, Plan, Span, Step, Track};
 pub use planner::Planner;
 pub use record::{PeerTally, Record, Tally};

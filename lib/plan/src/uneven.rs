@@ -7,7 +7,7 @@
 
 use std::ptr::{self, NonNull};
 
-use crate::{Call, Place, Step};
+use crate::{Call, Kind, Place, Step};
 
 /// One block of an uneven call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +65,20 @@ impl Uneven<'_> {
         self.lists.into_iter().flatten().map(|block| Call { count: block.count, ..self.call })
     }
 
+    /// The reduces, one to each rank in turn, that leave the same bits as this reduce-scatter of
+    /// `rank`'s.
+    pub fn as_reduces(&self, rank: u32) -> impl Iterator<Item = Call> {
+        let [inputs, outputs] = self.lists;
+        inputs.iter().zip(0..).map(move |(block, root)| Call {
+            kind: Kind::Reduce,
+            input: block.start,
+            output: if root == rank { outputs[0].start } else { ptr::null_mut() },
+            count: block.count,
+            rank: root,
+            ..self.call
+        })
+    }
+
     /// The bytes that it reads, and the bytes that it writes.
     pub fn buffer_bytes(&self) -> (usize, usize) {
         let elements = |list: &[Block]| list.iter().map(|block| block.count).sum::<usize>();
@@ -75,5 +89,24 @@ impl Uneven<'_> {
     pub fn is_in_place(&self) -> bool {
         let [inputs, outputs] = self.lists;
         inputs.iter().zip(outputs).any(|(input, output)| input.count > 0 && input == output)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reduce_scatter_is_a_reduce_of_each_block_to_its_rank() {
+        let block = |start, count| Block { start: ptr::without_provenance_mut(start), count };
+        let (inputs, output) = ([block(64, 3), block(0, 0), block(16, 5)], [block(512, 5)]);
+        let call = Call { kind: Kind::UnevenReduceScatter, ..Call::BARRIER };
+        let uneven = Uneven { call, lists: [&inputs, &output] };
+        let reduces: Vec<_> = uneven
+            .as_reduces(2)
+            .map(|it| (it.kind, it.rank, it.input.addr(), it.output.addr(), it.count))
+            .collect();
+        let expected = [(0, 64, 0, 3), (1, 0, 0, 0), (2, 16, 512, 5)];
+        assert_eq!(reduces, expected.map(|(a, b, c, d)| (Kind::Reduce, a, b, c, d)));
     }
 }

@@ -17,7 +17,7 @@ pub use allfold_plan::{Block, Call, Kind, Scalar};
 pub use self::{
     gpu::{attach_gpu, is_capturing, reaches_pageable, record_event, wait_for_stream},
     memory::{allocate, allocate_host, deregister, free, register},
-    probe::{Probed, cancel_probe, probe},
+    probe::{Probed, cancel_probe, probe, probe_gpu},
 };
 use crate::{Communicator, Result, UniqueId, log};
 pub use crate::{

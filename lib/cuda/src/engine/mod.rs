@@ -26,8 +26,10 @@ use crate::kernels::Kernels;
 use crate::launch::{self, Launcher};
 use crate::layout::WAYS;
 use crate::mapper::Mapper;
+use crate::memory::Pinned;
 use crate::overflow::Overflow;
 use crate::recorder::Recorder;
+use crate::spares::SideStream;
 use crate::status::StatusPage;
 use crate::stream::{OwnStream, Target};
 use crate::tenant::Tenant;
@@ -255,6 +257,19 @@ impl Engine {
     pub(crate) fn hold(&self, launcher: &mut Launcher) {
         let status = &self.parts.status;
         launcher.pace.hold(|| (!status.is_stopped()).then(|| status.ticket()));
+    }
+
+    /// Those of `peers` that have begun a send which no receive has taken. No receive from them
+    /// may be queued, and none of them is this rank.
+    pub fn senders(&self, peers: &[u32]) -> Result<Vec<u32>> {
+        let _inside = self.gpu().enter()?;
+        let answers = Pinned::new(self.gpu(), 4 * self.parts.bootstrap.size() as usize)?;
+        let side = SideStream::new(self.gpu())?;
+        // SAFETY: the context is current, and the stream is waited for.
+        unsafe { lock(&self.parts.launcher).launch_peek(peers, &answers, side.target()?) }?;
+        side.synchronize()?;
+        let has_sent = |&peer: &u32| answers.word(4 * peer as usize).load(Relaxed) != 0;
+        Ok(peers.iter().copied().filter(has_sent).collect())
     }
 
     /// The nanoseconds that a valid even call should take.

@@ -123,14 +123,14 @@ impl Launcher {
             scratch_units: schedule.scratch_units as u32,
             program_stride: if plans.len() > 1 { program.operands } else { 0 },
         };
-        // Only the flat fold can follow buffers that start within a vector.
-        let stride = if call.kind == Kind::ReduceScatter { call.block_bytes() as u64 } else { 0 };
+        // The flat fold's kernel is the one for buffers that start within a vector.
+        let stride = if bytes > call.block_bytes() { call.block_bytes() as u64 } else { 0 };
         let is_skewed = !(buffers[0] | buffers[1] | stride).is_multiple_of(16);
         let sources = program.alike_sources.filter(|_| !uneven);
         let shares_factors = planned.operator != call.operator;
-        let sums = sources.filter(|_| !shares_factors).is_some_and(|it| {
-            it == 0 || it <= WAYS && call.is_plain_sum(folded_ranks) && !is_skewed
-        });
+        let sums = sources
+            .filter(|_| !shares_factors && !is_skewed)
+            .is_some_and(|it| it == 0 || it <= WAYS && call.is_plain_sum(folded_ranks));
         let is_flat = sources.is_some_and(|it| it <= FLAT_WAYS);
         let mut launch = |collective: Collective| {
             if sums {

@@ -108,7 +108,7 @@ enum Edge {
 }
 
 impl Launcher {
-    /// Launches the part's collectives from this index on, as far as one launch goes, or else its point-to-point calls.
+    /// Makes one launch: of collectives from index `turn` on, or else of the sends and receives.
     unsafe fn take_turn(&mut self, part: &mut Part, turn: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {

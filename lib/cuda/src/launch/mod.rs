@@ -9,6 +9,7 @@ mod one_shot;
 mod one_shot_group;
 mod one_sided;
 mod order;
+mod peek;
 mod planning;
 mod point_to_point;
 mod program;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 
 use allfold_bootstrap::Bootstrap;
 use allfold_fold::{DataType, Operator};
-use allfold_plan::{Call, Kernel, Scalar};
+use allfold_plan::{Call, Kernel, Kind, Scalar, Uneven};
 use bytemuck::Zeroable;
 
 pub(crate) use self::admission::Claim;
@@ -36,7 +37,7 @@ use crate::geometry::{Geometry, Mode};
 use crate::kernels::{Arguments, Kernels};
 use crate::layout::{
     self, COUNTED, Context, Counters, Endpoint, PROXIED, QUEUE_CREDIT, SEQUENCE_COLLECTIVE,
-    STREAMING, Signals, State, TIMES_EVERY_CALL, Traffic,
+    STREAMING, Signals, State, TEAM_THREADS, TIMES_EVERY_CALL, Traffic,
 };
 use crate::memory::{Pinned, Region};
 use crate::pace::Pace;
@@ -201,16 +202,36 @@ impl Launcher {
     /// The context is current; the call is valid, and its buffers outlive its work on the stream.
     #[inline]
     pub(crate) unsafe fn launch(&mut self, call: &Call, target: Target) -> Result<()> {
+        let ranks = self.rig.context.ranks;
         // SAFETY: the caller's promise.
         unsafe {
             if call.kind.is_point_to_point() {
                 return self.launch_point_to_point(&mut [*call], target);
             }
             match self.planning.lowering(call) {
+                None if call.kind == Kind::UnevenReduceScatter && ranks >= TEAM_THREADS => {
+                    self.launch_as_reduces(call, target)
+                }
                 Some(it) if it.kernel == Kernel::OneShot => self.launch_one_shot(call, it, target),
                 Some(it) => self.launch_two_shot(call, it, target),
                 None => self.launch_plan(call, target),
             }
+        }
+    }
+
+    /// An uneven reduce-scatter's plan folds all ranks in one step, which a team cannot hold for so
+    /// many. A reduce has plans of several levels.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    #[cold]
+    unsafe fn launch_as_reduces(&mut self, call: &Call, target: Target) -> Result<()> {
+        let Context { rank, ranks, .. } = self.rig.context;
+        // SAFETY: the caller's promise, and the reduces use the same buffers.
+        unsafe {
+            let lists = call.block_lists(rank, ranks).map(|list| &*list);
+            let uneven = Uneven { call: *call, lists };
+            uneven.as_reduces(rank).try_for_each(|reduce| self.launch(&reduce, target))
         }
     }
 

@@ -28,17 +28,22 @@ pub(super) fn meetings_of(call: &Call, geometry: &Geometry) -> (u32, u32) {
     (meetings, words.div_ceil(meetings).next_multiple_of(WARP))
 }
 
-/// A call for the general kernel, as the first of its launch.
+/// A call for the general kernel, as the first of its launch. Each meeting moves `block_words`.
 #[inline]
-pub(super) fn small_call(call: &Call, lowering: Lowering, geometry: &Geometry) -> SmallCall {
-    let Reduction { data_type, operation, .. } = reduction_of(call);
-    let (read, written) = call.kind.blocks(true, geometry.ranks);
+pub(super) fn small_call(
+    call: &Call,
+    lowering: Lowering,
+    Reduction { data_type, operation, .. }: Reduction,
+    block_words: u32,
+    ranks: u32,
+) -> SmallCall {
+    let (read, written) = call.kind.blocks(true, ranks);
     let flags = [(lowering.folds, FOLDS), (read > 1, READS_BLOCKS), (written > 1, WRITES_BLOCKS)];
     SmallCall {
         input: call.input as u64,
         output: call.output as u64,
         bytes: call.block_bytes() as u32,
-        block_words: meetings_of(call, geometry).1 as u16,
+        block_words: block_words as u16,
         first_meeting: 0,
         kind: (words_of(Fingerprint::of(call, 0, Memory::Device))[1] >> 16) as u16,
         data_type: data_type as u8,
@@ -92,9 +97,9 @@ impl Launcher {
         let (ranks, (blocks, block_words)) = (geometry.ranks, meetings_of(call, geometry));
         let is_few = ranks > 2 && ranks * bytes.div_ceil(8) <= FEW_WORDS;
         if ranks > WAYS || is_few || call.kind.reduces() && !call.is_plain_sum(ranks) {
-            let Reduction { scalar, scalar_at, .. } = reduction_of(call);
+            let reduction @ Reduction { scalar, scalar_at, .. } = reduction_of(call);
             let shared = SmallCalls { scalar, scalar_at, ..self.small_calls(target) };
-            let call = small_call(call, lowering, geometry);
+            let call = small_call(call, lowering, reduction, block_words, ranks);
             let row = bytes.div_ceil(8).min(block_words).next_power_of_two();
             let items = u32::from(call.sends.max(call.receives)) * row;
             // More warps compare the fingerprints while the rest wait for data.

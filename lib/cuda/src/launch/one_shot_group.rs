@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use allfold_plan::{Call, Kernel};
+use allfold_plan::{Call, Kernel, Lowering};
 use bytemuck::Zeroable;
 
 use super::one_shot::{meetings_of, small_call};
@@ -35,15 +35,20 @@ impl Footprint {
 }
 
 impl Launcher {
+    #[inline]
+    fn one_shot_lowering(&mut self, call: &Call) -> Option<Lowering> {
+        self.planning.lowering(call).filter(|it| it.kernel == Kernel::OneShot)
+    }
+
     /// Launches the first of `calls`, with as many of the next as give the same results beside it as
     /// after it. Returns how many it launched.
     ///
     /// # Safety
     /// As for [`Self::launch`], for each call.
     pub(super) unsafe fn launch_some(&mut self, calls: &[Call], target: Target) -> Result<usize> {
-        if let [call] = calls {
+        if calls.len() == 1 || self.one_shot_lowering(&calls[0]).is_none() {
             // SAFETY: the caller's promise.
-            return unsafe { self.launch(call, target) }.map(|()| 1);
+            return unsafe { self.launch(&calls[0], target) }.map(|()| 1);
         }
         let (geometry, rank) = (self.rig.geometry, self.rig.context.rank);
         let mut group = OneShotGroup { shared: self.small_calls(target), ..Zeroable::zeroed() };
@@ -52,9 +57,8 @@ impl Launcher {
         for (call, entry) in
             calls.iter().zip(bytemuck::cast_slice_mut::<_, SmallCall>(&mut group.calls))
         {
-            let lowering = self.planning.lowering(call);
-            let Some(lowering) = lowering.filter(|it| it.kernel == Kernel::OneShot) else { break };
-            let Reduction { scalar, scalar_at, .. } = reduction_of(call);
+            let Some(lowering) = self.one_shot_lowering(call) else { break };
+            let reduction @ Reduction { scalar, scalar_at, .. } = reduction_of(call);
             let (read, written) = call.buffer_bytes(rank, geometry.ranks);
             let range = |start: u64, bytes: usize| start..start + bytes as u64;
             let factor = range(scalar_at, if scalar_at == 0 { 0 } else { call.data_type.size() });
@@ -71,9 +75,10 @@ impl Launcher {
             reads.add(input);
             reads.add(factor);
             writes.add(output);
-            *entry = small_call(call, lowering, &geometry);
+            let (meetings, block_words) = meetings_of(call, &geometry);
+            *entry = small_call(call, lowering, reduction, block_words, geometry.ranks);
             entry.first_meeting = shared.meetings;
-            shared.meetings += meetings_of(call, &geometry).0 as u16;
+            shared.meetings += meetings as u16;
             shared.count += 1;
         }
         (shared.scalar, shared.scalar_at) = multiplier.unwrap_or_default();

@@ -119,6 +119,7 @@ impl Launcher {
         let Some(&first) = calls.first() else { return Ok(()) };
         calls.sort_by_key(sequence_of);
         self.point_to_point_launches = self.point_to_point_launches.wrapping_add(1);
+        let packets = geometry.short_messages();
         let mut arguments = PointToPointGroup {
             context: rig.context(target, calls.iter().map(Call::block_bytes).sum()),
             kind: words_of(Fingerprint::of(&Call { count: 0, ..first }, 0, Memory::Device))[1],
@@ -127,6 +128,7 @@ impl Launcher {
             slot_bytes: geometry.point_to_point_slot_bytes,
             overflow_depth: self.overflow_depth,
             serial: self.point_to_point_launches,
+            packets: if packets.is_empty() { 0 } else { packets.start.into() },
             ..PointToPointGroup::zeroed()
         };
         let mut long = (calls.len() > GROUP_OPERATIONS as usize).then(|| {

@@ -205,19 +205,21 @@ fn operands_of(plan: &Plan, step: &Step, variant: Variant) -> Vec<Operand> {
     // All the blocks of a step are equally long, and the first is the one that it can send with
     // zero copy.
     let first = step.places().map(|(place, _)| encode(place)).find(|it| it.0 != PLACE_PEER as u8);
-    let anchor = first.filter(|_| variant.skews && !plan.widens && !variant.uneven);
+    // Its readers are to copy a block to where this rank does, which may lie otherwise than its source.
+    let copied_to = step.destinations.first().filter(|it| matches!(it, Place::Output(_)));
+    let anchor = copied_to.filter(|_| step.action == Action::Copy).map(|&it| encode(it)).or(first);
+    let anchor = anchor.filter(|_| variant.skews && !plan.widens && !variant.uneven);
     let shared = Operand {
         from: step.span.from,
         to: step.span.to,
         lag: if plan.pipelined { step.stage as u16 } else { 0 },
-        anchor: anchor.map_or(0, |(place, _)| u16::from(place) + 1),
+        anchor: anchor.map_or(0, |(place, block)| (place + 1) | (block as u8) << 4),
         sources: step.sources.len() as u8,
         destinations: (step.destinations.len() + usize::from(variant.multicasts)) as u8,
         action: if step.action == Action::Copy { ACTION_COPY } else { ACTION_FOLD } as u8,
         finishes: (step.action == Action::Fold(Output::Final)).into(),
         ..Operand::zeroed()
     };
-
     let listed = |(place, index): (u8, u32)| 2 * index + u32::from(place);
     let at = |(place, index), form| Operand {
         place,
@@ -230,7 +232,8 @@ fn operands_of(plan: &Plan, step: &Step, variant: Variant) -> Vec<Operand> {
         ..shared
     };
     let track = |place| if let Place::Peer(_, track) = place { track as u8 } else { 0 };
-    let sources = step.sources.iter().map(|source| Operand {
+    let sources = step.sources.iter().enumerate().map(|(index, source)| Operand {
+        is_first: (index == 0).into(),
         level: source.level,
         track: track(source.place),
         ..at(encode(source.place), source.form)
@@ -239,7 +242,7 @@ fn operands_of(plan: &Plan, step: &Step, variant: Variant) -> Vec<Operand> {
         let readable = readable.filter(|_| place.peer().is_some());
         let zero_copy_place = readable.map_or(0, |(place, _)| place + 1);
         let operand = at(encode(place), step.result_form());
-        let block = match readable.or(anchor) {
+        let block = match readable {
             _ if variant.uneven => operand.block,
             buffer => buffer.map_or(0, |(_, block)| block),
         };

@@ -1,4 +1,4 @@
-//! Launching the two-shot kernel, in which each rank folds a share of a float reduction.
+//! Launching the two-shot kernel, in which each rank folds a share of a reduction.
 
 use allfold_plan::{Call, Lowering};
 
@@ -157,13 +157,13 @@ mod tests {
     }
 
     #[test]
-    fn only_floats_take_two_shots_and_only_side_by_side() {
+    fn every_type_takes_two_shots_but_only_side_by_side() {
         let serves = |call: Call, mode, ranks| {
             kernel(&Geometry::new(mode, [ranks; 2], 132, u32::MAX), &call) == Some(TwoShot)
         };
         let call = floats(Kind::AllReduce, 1 << 20);
         assert!((2..=WAYS).all(|ranks| serves(call, Mode::Concurrent, ranks)));
-        assert!(!serves(Call { data_type: DataType::Int32, ..call }, Mode::Concurrent, 4));
+        assert!(serves(Call { data_type: DataType::Int32, ..call }, Mode::Concurrent, 4));
         assert!(!serves(call, Mode::TimeSliced, 4));
         assert!(!serves(call, Mode::Concurrent, WAYS + 1));
     }

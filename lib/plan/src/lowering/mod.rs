@@ -22,6 +22,15 @@ pub struct KernelCost {
     pub slowdown: f64,
 }
 
+/// What a fold for any type and operator changes in a [`KernelCost`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FoldCost {
+    /// The nanoseconds by which the other kernels' folds delay their start more.
+    pub head_start: f64,
+    /// How many times as long again a byte of partial results takes.
+    pub slowdown: f64,
+}
+
 /// The kernels that a backend has besides its interpreter. The same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Kernels {
@@ -29,9 +38,8 @@ pub struct Kernels {
     pub one_shot: KernelCost,
     /// See [`Kernel::TwoShot`].
     pub two_shot: KernelCost,
-    /// How many times as long again the one-shot kernel takes for a byte of a reduction that is no
-    /// [plain sum](Call::is_plain_sum).
-    pub fold_slowdown: f64,
+    /// What the one-shot kernel costs besides in a reduction that is no [plain sum](Call::is_plain_sum).
+    pub general_fold: FoldCost,
 }
 
 #[derive(Debug)]
@@ -39,8 +47,8 @@ struct Candidate {
     lowering: Lowering,
     most_block_bytes: usize,
     fixed: f64,
-    /// For calls that only move data or are plain sums, and for the others.
-    per_byte: [f64; 2],
+    per_byte: f64,
+    general_fold: Option<FoldCost>,
 }
 
 /// The ways to run one collective with one root.
@@ -53,7 +61,7 @@ pub(crate) struct Choices {
 impl Choices {
     pub(crate) fn new(request: Request, rank: u32, topology: &Topology, profile: &Profile) -> Self {
         let mut choices = Self { lowered: Vec::new(), interpreted: Vec::new() };
-        let Some(Kernels { one_shot, two_shot, fold_slowdown }) = profile.kernels else {
+        let Some(Kernels { one_shot, two_shot, general_fold }) = profile.kernels else {
             return choices;
         };
         let cost = |algorithm| Cost::of(algorithm, request, 1, topology, profile);
@@ -71,13 +79,12 @@ impl Choices {
                 choices.lowered.extend(lowerings.map(|lowerings| {
                     let (lowering, plan) = (lowerings[rank as usize], &plans[0]);
                     let message_bytes = cost.message_bytes[usize::from(lowering.second_hop)];
-                    let per_byte = cost.slowdown * passes(&plans) * profile.mapped.per_byte;
-                    let folding = if kernel == Kernel::OneShot { fold_slowdown } else { 1.0 };
                     Candidate {
                         lowering,
                         most_block_bytes: message_bytes * plan.shares as usize,
                         fixed: f64::from(plan.hops) * profile.mapped.latency - cost.head_start,
-                        per_byte: [per_byte, folding * per_byte],
+                        per_byte: cost.slowdown * passes(&plans) * profile.mapped.per_byte,
+                        general_fold: (kernel == Kernel::OneShot).then_some(general_fold),
                     }
                 }));
             }
@@ -89,16 +96,16 @@ impl Choices {
     #[inline]
     pub(crate) fn best(&self, call: &Call, ranks: u32) -> Option<Lowering> {
         let bytes = call.block_bytes();
-        let class = usize::from(call.kind.reduces() && !call.is_plain_sum(ranks));
-        let serves = |it: &&Candidate| {
-            (1..=it.most_block_bytes).contains(&bytes.max(1))
-                && (it.lowering.kernel == Kernel::OneShot || call.data_type.is_float())
+        let is_general = call.kind.reduces() && !call.is_plain_sum(ranks);
+        let time_of = |it: &Candidate| match it.general_fold.filter(|_| is_general) {
+            None => it.fixed + bytes as f64 * it.per_byte,
+            Some(FoldCost { head_start, slowdown }) => {
+                let partial_bytes = call.count * call.data_type.partial_size();
+                it.fixed - head_start + partial_bytes as f64 * it.per_byte * slowdown
+            }
         };
-        let timed = self
-            .lowered
-            .iter()
-            .filter(serves)
-            .map(|it| (it.fixed + bytes as f64 * it.per_byte[class], it));
+        let serves = |it: &&Candidate| (1..=it.most_block_bytes).contains(&bytes.max(1));
+        let timed = self.lowered.iter().filter(serves).map(|it| (time_of(it), it));
         let (time, best) = timed.min_by(|a, b| a.0.total_cmp(&b.0))?;
         let is_slower = |cost: &Cost| cost.nanoseconds(bytes as u64) >= time;
         self.interpreted.iter().all(is_slower).then_some(best.lowering)

@@ -11,7 +11,7 @@ pub enum Kernel {
     /// none, to the root or to all, and receives likewise.
     OneShot,
     /// Every rank folds something from each rank: a whole block, or a share whose result it then
-    /// sends on. It marks absent data with a NaN, and so serves only floats.
+    /// sends on.
     TwoShot,
 }
 

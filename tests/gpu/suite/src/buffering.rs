@@ -1,10 +1,10 @@
 //! Sends that come before their receives, and groups of any length.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use allfold::raw::Kind;
-use anyhow::{Context, Result};
+use allfold::raw::{self, Kind, Probed};
+use anyhow::{Context, Result, ensure};
 
 use crate::case::{self, Case};
 use crate::ordering::capture;
@@ -75,4 +75,31 @@ pub(crate) fn long_group(rank: &mut Rank) -> Result<()> {
     let own = rank.world.rank();
     cases.extend([Kind::Send, Kind::Receive].map(|kind| Case::point_to_point(kind, own, 70_000)));
     rank.check(&cases)
+}
+
+/// A probe shows just the sends that no receive has taken, in a slot or behind it, of any length.
+pub(crate) fn probes(rank: &mut Rank) -> Result<()> {
+    let (own, ranks) = (rank.world.rank(), rank.world.size());
+    let peers: Vec<u32> = (0..ranks as u32).filter(|&peer| peer as usize != own).collect();
+    let left = Probed::Sent(((own + ranks - 1) % ranks) as u32);
+    for lengths in [vec![0], vec![8; 5], vec![scaled(4 << 20), 3]] {
+        let (image, expected) = rank.prepare(&ring(rank, &lengths))?;
+        let (world, stream) = (&rank.world, on(&rank.arena.stream));
+        ensure!(raw::probe_gpu(world, &peers)?.is_empty(), "a send shows before {lengths:?}");
+        world.barrier()?;
+        let mut calls = image.calls(rank.arena.base);
+        run_each(world, calls.by_ref().take(lengths.len()), stream)?;
+        world.wait()?;
+        for receive in calls {
+            let (start, mut found) = (Instant::now(), Vec::new());
+            while found.is_empty() && start.elapsed() < crate::TIMEOUT {
+                found = raw::probe_gpu(world, &peers)?;
+            }
+            ensure!(found == [left], "a probe gives {found:?} among {lengths:?}");
+            run(world, [receive].into_iter(), stream)?;
+            world.wait()?;
+        }
+        rank.arena.expect(&expected)?;
+    }
+    Ok(rank.world.barrier()?)
 }

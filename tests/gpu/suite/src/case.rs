@@ -5,7 +5,7 @@ pub(crate) use allfold_test_kit::{Case, Image, RankSet, Rng};
 
 use crate::scale::scaled;
 
-/// A sum that is zero-copy on registered buffers even when [`scaled`], since the two-shot kernel takes no integers.
+/// A sum that is zero-copy on registered buffers even when [`scaled`], being too long for the two-shot kernel.
 pub(crate) fn zero_copy(count: usize) -> Case {
     Case { data_type: DataType::Int32, ..Case::sum(scaled(count)) }
 }

@@ -28,10 +28,10 @@ pub(crate) fn one_of_each_kernel(rank: &mut Rank) -> Result<()> {
     let (own, ranks) = (rank.world.rank(), rank.world.size());
     let ring = [(Kind::Send, own + 1), (Kind::Receive, own + ranks - 1)];
     rank.check(&ring.map(|(kind, peer)| Case::point_to_point(kind, peer % ranks, 300_001)))?;
-    let planned = Case { data_type: DataType::Int32, ..Case::sum(300_001) };
+    let integers = Case { data_type: DataType::Int32, ..Case::sum(300_001) };
     let small = Case { operator: Operator::PreMulSum, ..Case::sum(1001) };
 
-    rank.check(&[Case::sum(1001), Case::sum(300_001), small, planned, small, Case::sum(9)])?;
+    rank.check(&[Case::sum(1001), Case::sum(300_001), small, integers, small, Case::sum(9)])?;
     rank.check(&[Case { count: scaled(2 << 20), ..small }])
 }
 
@@ -42,9 +42,10 @@ pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
         data_type.operators().into_iter().map(move |operator| (data_type, operator))
     }) {
         let kinds = [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter];
-        // The last size takes floats to the plans' kernel in any mode, and is slow to check.
+        // The last size reaches the plans' kernel in any mode, and is slow to check.
         let sizes = [4000, scaled(2200 << 10) / ranks.max(2), scaled(17 << 20) / ranks.max(2)];
-        let is_tried_large = matches!(operator, Operator::Sum | Operator::PreMulSum);
+        let is_tried_large =
+            matches!(operator, Operator::Sum | Operator::PreMulSum | Operator::Min);
         let sizes = &sizes[..if is_tried_large { 3 } else { 2 }];
         let calls = kinds.into_iter().flat_map(|kind| sizes.iter().map(move |&size| (kind, size)));
         for (kind, bytes) in calls {
@@ -67,18 +68,20 @@ pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
     Ok(())
 }
 
-/// The two-shot kernel takes eight bytes of 0xFF for no data, so it must send them as something else.
+/// The two-shot kernel takes one pattern for no data, in inputs and in results.
 pub(crate) fn blanks(rank: &mut Rank) -> Result<()> {
-    let ranks = rank.world.size();
+    let (ranks, blank) = (rank.world.size(), 0xFFF5_FFA7_u32.to_le_bytes().repeat(9));
     for data_type in DataType::ALL {
         for operator in [Operator::Sum, Operator::Max] {
             let case = Case { data_type, operator, ..Case::sum(300_000 / data_type.size() + 1) };
             let mut image = rank.image(&[case]);
             let input = image.calls(0).next().context("there is a call")?.input.addr();
             let input = &mut image.bytes[input..][..case.count * data_type.size()];
-            // Most runs are one rank's alone, so that the others' values would show through.
-            for run in input.chunks_mut(36).filter(|_| rank.own.usize(..2 * ranks) == 0) {
-                run.fill(0xFF);
+            // Some runs are one rank's alone, and others are the maximum because all ranks have them.
+            for run in input.chunks_exact_mut(blank.len()) {
+                if (rank.shared.u8(..50) == 0) | (rank.own.usize(..50 * ranks) == 0) {
+                    run.copy_from_slice(&blank);
+                }
             }
             rank.compare(&image).with_context(|| format!("{case:?}"))?;
         }

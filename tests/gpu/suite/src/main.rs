@@ -62,6 +62,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("recorder", recorder::late_replays),
     ("buffering", buffering::sends_before_receives),
     ("buffering", buffering::sends_behind_a_slow_receiver),
+    ("buffering", buffering::probes),
     ("long-group", buffering::long_group),
     ("pending", busy::zero_copy_beside_a_receive),
     ("joining", busy::joining_beside_a_receive),

@@ -140,6 +140,9 @@ template <class T, size_t N> INSTRUCTION void ld_volatile(const Register<T> (&to
 template <class T> INSTRUCTION void st_volatile(u64 address, T value) { __atomic_thread_fence(__ATOMIC_RELEASE), st<T>(address, value); }
 template <class T, size_t N> INSTRUCTION void st_volatile(u64 address, const T (&from)[N]) { __atomic_thread_fence(__ATOMIC_RELEASE), st<T>(address, from); }
 template <class T> INSTRUCTION void atom_add(T& before, u64 address, T value) { before = __atomic_fetch_add(at<T>(address), value, __ATOMIC_SEQ_CST); }
+// A block's threads take turns, and its shared memory is the double's own.
+template <class T> INSTRUCTION void cvta_to_shared(T& to, T from) { to = from; }
+template <class T> INSTRUCTION void atom_shared_add(T& before, u64 address, T value) { before = *(T*)address, *(T*)address += value; }
 
 template <class T> INSTRUCTION void red_add(u64 address, T value) { __atomic_fetch_add(at<T>(address), value, __ATOMIC_RELAXED); }
 

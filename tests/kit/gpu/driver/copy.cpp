@@ -19,13 +19,13 @@ char* locate(u64 address, u64 bytes) {
 }
 
 // Most of a communicator's memory is cleared and never used, so whole pages of zeros are given back.
-void fill(u64 address, u8 value, u64 bytes) {
+void fill(u64 address, u32 value, u64 bytes) {
   char* const start = locate(address, bytes);
   const u64 page = getpagesize();
   const bool is_on_gpu = !is_pageable(address) && find_range(address)->physical;
   const u64 removed = value == 0 && is_on_gpu && address % page == 0 ? bytes / page * page : 0;
   require(madvise(start, removed, MADV_REMOVE) == 0 || !removed);
-  memset(start + removed, value, bytes - removed);
+  for (u64 at = removed; at < bytes; at += 4) memcpy(start + at, &value, std::min<u64>(4, bytes - at));
 }
 
 }  // namespace
@@ -49,7 +49,7 @@ API cuMemcpyHtoDAsync_v2(u64 to, u64 from, size_t bytes, u64 stream) { return cu
 API cuMemcpyDtoHAsync_v2(u64 to, u64 from, size_t bytes, u64 stream) { return cuMemcpyAsync(to, from, bytes, stream); }
 API cuMemcpyDtoDAsync_v2(u64 to, u64 from, size_t bytes, u64 stream) { return cuMemcpyAsync(to, from, bytes, stream); }
 
-API cuMemsetD8Async(u64 address, u8 value, size_t bytes, u64 handle) {
+static int queue_fill(u64 address, u32 value, size_t bytes, u64 handle) {
   return call([&] {
     const auto stream = stream_of(handle);
     if (bytes == 0) return;
@@ -57,4 +57,9 @@ API cuMemsetD8Async(u64 address, u8 value, size_t bytes, u64 handle) {
     if (!stream->is_captured()) locate(address, bytes);
     stream->submit(once([=] { fill(address, value, bytes); }));
   });
+}
+
+API cuMemsetD8Async(u64 address, u8 value, size_t bytes, u64 stream) { return queue_fill(address, 0x01010101u * value, bytes, stream); }
+API cuMemsetD32Async(u64 address, u32 value, size_t words, u64 stream) {
+  return address % 4 ? call([] { require(false); }) : queue_fill(address, value, 4 * words, stream);
 }
