@@ -154,11 +154,14 @@ impl Communicator {
     /// A peer, and whether it has sent or else left. `None` if the probe was cancelled.
     fn probe(&self, py: Python<'_>, peers: Vec<u32>) -> PyResult<Option<(u32, bool)>> {
         let communicator = self.get(py)?;
-        Ok(match interruptible(py, move |_| raw::probe(&communicator, &peers))? {
-            raw::Probed::Sent(peer) => Some((peer, true)),
-            raw::Probed::Left(peer) => Some((peer, false)),
-            raw::Probed::Cancelled => None,
-        })
+        Ok(finding(interruptible(py, move |_| raw::probe(&communicator, &peers))?))
+    }
+
+    /// Likewise for every peer whose GPU has sent, or that has left.
+    fn probe_gpu(&self, py: Python<'_>, peers: Vec<u32>) -> PyResult<Vec<(u32, bool)>> {
+        let communicator = self.get(py)?;
+        let found = interruptible(py, move |_| raw::probe_gpu(&communicator, &peers))?;
+        Ok(found.into_iter().filter_map(finding).collect())
     }
 
     fn cancel_probe(&self, py: Python<'_>) {
@@ -254,5 +257,13 @@ impl Drop for Communicator {
                 py.detach(move || drop(open));
             });
         }
+    }
+}
+
+fn finding(probed: raw::Probed) -> Option<(u32, bool)> {
+    match probed {
+        raw::Probed::Sent(peer) => Some((peer, true)),
+        raw::Probed::Left(peer) => Some((peer, false)),
+        raw::Probed::Cancelled => None,
     }
 }

@@ -249,6 +249,51 @@ def batch_isend_irecv():
 
 
 @check
+def tags_reorder_messages():
+    if BACKEND == "nccl":
+        return
+    sends = [dist.isend(values(DEVICE, 1 << 18) * tag, RIGHT, tag=tag) for tag in (2, 0, 1)]
+    for tag in (0, 1, 2):
+        got = values(DEVICE, 1 << 18) * 7
+        dist.recv(got, LEFT, tag=tag)
+        equal(got, values("cpu", 1 << 18, rank=LEFT) * tag)
+    assert all(work.wait() for work in sends)
+
+
+@check
+def receive_from_any_rank():
+    if BACKEND == "nccl":
+        return
+    world = dist.group.WORLD
+    for tag, length in [(0, 3), (5, 3), (0, 1 << 22)]:
+        sent = world.send([values(DEVICE, length) + 10 * RANK], 0, tag)
+        sources = []
+        for _ in range(SIZE * (RANK == 0)):
+            got = values(DEVICE, length, 2)[:, 0]
+            work = dist.irecv(got, tag=tag)
+            work.wait()
+            sources.append(work._source_rank())
+            equal(got, values("cpu", length, rank=sources[-1]) + 10 * sources[-1])
+        assert RANK > 0 or sorted(sources) == list(range(SIZE))
+        sent.wait()
+        dist.barrier()
+    # The receive that was posted first gets the first message, though only the second names its source.
+    first, second = values(DEVICE, 4), values(DEVICE, 4)
+    works = [dist.irecv(first), dist.irecv(second, LEFT)]
+    assert not works[0].is_completed()
+    meet("posted")
+    works += [dist.isend(values(DEVICE, 4) * factor, RIGHT) for factor in (2, 3)]
+    assert all(work.wait() for work in works)
+    equal([first, second], [values("cpu", 4, rank=LEFT) * factor for factor in (2, 3)])
+    group = dist.new_group()
+    withdrawn = dist.irecv(first, group=group)
+    meet("waiting")
+    dist.destroy_process_group(group)
+    with raises(RuntimeError):
+        withdrawn.wait()
+
+
+@check
 def what_nccl_lacks():
     if BACKEND == "nccl":
         return

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import bisect
 import copy
+import enum
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,8 +24,18 @@ from .._communicator import Communicator
 from .._errors import AbortedError, DisagreementError, Error, RemoteError, TimeoutError
 from ._work import HostWork, PointToPointWork, ProgressThreads
 
+
+class Part(enum.IntEnum):
+    """Whose messages they are. It is the first half of their tag."""
+
+    PROGRAM = 0
+    SPARSE = 1
+    BARRIER = 2
+
+
 Tag = tuple[int, int]
 """Which part of the backend a message is for, and a number of that part's own."""
+UNTAGGED: Tag = (Part.PROGRAM, 0)
 
 
 @dataclass(eq=False)
@@ -105,6 +116,11 @@ class Mailbox:
             self._posted.append(receive)
             self._fail_the_hopeless()
             self._listen()
+
+    def holds(self, source: int, tag: Tag) -> bool:
+        """Whether such a message waits for a receive."""
+        with self._changed:
+            return any((it.source, it.tag) == (source, tag) for it in self._unclaimed)
 
     def is_busy(self) -> bool:
         """Whether data is on its way."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import time
 from datetime import timedelta
 
@@ -10,16 +9,9 @@ import torch
 from torch import Tensor
 
 from .._errors import DisagreementError, Error, RemoteError, TimeoutError
+from ._mailbox import Part
 from ._runner import Runner
 from ._work import HostWork
-
-
-class Part(enum.IntEnum):
-    """Whose messages they are. It is the first half of their tag."""
-
-    PROGRAM = 0
-    SPARSE = 1
-    BARRIER = 2
 
 
 def sum_sparse(runner: Runner, tensor: Tensor) -> HostWork:

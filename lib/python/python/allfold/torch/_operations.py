@@ -19,9 +19,10 @@ from torch import Tensor
 
 from .._calls import integer
 from .._communicator import Communicator
-from .._errors import Error, InvalidArgumentError, InvalidUsageError
+from .._errors import Error, InvalidArgumentError
 from .._join import init
 from . import _messages
+from ._mailbox import UNTAGGED, Part
 from ._overloads import overloaded
 from ._place import Place
 from ._runner import Issue, Runner
@@ -272,12 +273,12 @@ class Operations:
         limit = self._timeout if limit is None or limit < _NO_TIME else limit
         _messages.monitored_barrier(self._runner, limit, wait_all_ranks)
 
-    # Sends and receives. Between two ranks' GPUs they match in order and ignore tags, as in NCCL.
+    # Sends and receives. GPUs match a pair's in order, so only those with the usual tag take that way.
 
     @overloaded
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> dist.Work:
         tensor, peer = _only(tensors), integer(peer, "dst", 0, self._size)
-        if not tensor.is_cuda or peer == self._rank:
+        if not tensor.is_cuda or peer == self._rank or _tag(tag) != UNTAGGED:
             return self._note(self._runner.send(tensor, peer, _tag(tag), "send"))
 
         def issue(staging: Staging) -> None:
@@ -288,21 +289,16 @@ class Operations:
 
     @overloaded
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> dist.Work:
-        tensor, peer = _only(tensors), integer(peer, "src", 0, self._size)
-        if not tensor.is_cuda or peer == self._rank:
-            return self._note(self._runner.receive(tensor, peer, _tag(tag), "recv"))
-
-        def issue(staging: Staging) -> None:
-            self._world.receive(staging.write(tensor), peer)
-
-        run = self._runner.run
-        return self._note(run("recv", issue, [], tensors, overlap=True, stream=("from", peer)))
+        return self._receive(_only(tensors), integer(peer, "src", 0, self._size), tag, "recv")
 
     @overloaded
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
-        if (tensor := _only(tensors)).is_cuda:
-            raise InvalidUsageError("a CUDA tensor cannot be received from any rank: give src")
-        return self._note(self._runner.receive(tensor, None, _tag(tag), "recvAnySource"))
+        return self._receive(_only(tensors), None, tag, "recvAnySource")
+
+    def _receive(self, tensor: Tensor, peer: int | None, tag: int, title: str) -> dist.Work:
+        if not tensor.is_cuda or peer == self._rank or _tag(tag) != UNTAGGED:
+            return self._note(self._runner.receive(tensor, peer, _tag(tag), title))
+        return self._note(self._runner.receive_on_gpu(tensor, peer, title))
 
     # The group itself.
 
@@ -398,7 +394,7 @@ def _is_on_one_machine(rank: int, place: Place) -> bool:
 
 
 def _tag(tag: int) -> tuple[int, int]:
-    return _messages.Part.PROGRAM, integer(tag, "tag", -(2**63), 2**63)
+    return Part.PROGRAM, integer(tag, "tag", -(2**63), 2**63)
 
 
 def _limit(timeout: timedelta | None) -> timedelta | None:

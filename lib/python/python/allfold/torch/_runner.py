@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -17,8 +18,9 @@ import torch.distributed as dist
 from .. import _batch, _native
 from .._calls import _OPERATORS, _TYPES, Call, Kind
 from .._communicator import Communicator
-from .._errors import Error, InvalidArgumentError, TimeoutError
-from ._mailbox import Mailbox, Tag
+from .._errors import Error, InvalidArgumentError, InvalidUsageError, TimeoutError
+from ._any_source import AnySource
+from ._mailbox import UNTAGGED, Mailbox, Tag
 from ._place import Place
 from ._staging import Staging
 from ._tracing import Span, is_profiling
@@ -41,6 +43,8 @@ class Runner:
         self._mailbox = Mailbox(communicator.duplicate())
         self._progress = ProgressThreads()
         self._streams: dict[Hashable, torch.cuda.Stream] = {}
+        has_own = functools.partial(self._mailbox.holds, communicator.rank, UNTAGGED)
+        self._any_source = AnySource(communicator, self._has_no_receive, has_own)
         self._process, self._is_open = os.getpid(), True
         self.set_timeout(timeout)
         atexit.register(self._at_exit)
@@ -139,6 +143,7 @@ class Runner:
 
     def send(self, tensor: torch.Tensor, peer: int, tag: Tag, title: str = "") -> PointToPointWork:
         """Sends a tensor through host memory. With a `title`, the profiler sees that."""
+        _refuse_capture(tensor)
         data = Staging().read(tensor).cpu()
         work = self._point_to_point([tensor], None, peer, title)
         self._mailbox.send(work, data, peer, tag)
@@ -148,11 +153,48 @@ class Runner:
         self, tensor: torch.Tensor | None, peer: int | None, tag: Tag, title: str = ""
     ) -> PointToPointWork:
         """Receives from `peer` or anyone. Without a tensor, the result is the bytes that came."""
+        _refuse_capture(tensor)
         staging = Staging()
         room = None if tensor is None else staging.copy_back(staging.read(tensor).cpu(), tensor)
         work = self._point_to_point([] if tensor is None else [tensor], staging.finish, peer, title)
         self._mailbox.receive(work, room, peer, tag)
         return work
+
+    def receive_on_gpu(self, tensor: torch.Tensor, peer: int | None, title: str) -> dist.Work:
+        """Receives an untagged CUDA tensor from another rank, or from anyone."""
+
+        def queue(peer: int) -> dist.Work:
+            def issue(staging: Staging) -> None:
+                self.communicator.receive(staging.write(tensor), peer)
+
+            return self.run(title, issue, [], [tensor], overlap=True, stream=("from", peer))
+
+        if peer is not None and not self._any_source.is_pending():
+            return queue(peer)
+        _refuse_capture(tensor)
+        Staging().read(tensor)  # An unfit tensor is refused here, and not once a message has come.
+        self.communicator._native.attach_gpu(tensor.device.index)
+        posted = torch.cuda.current_stream(tensor.device).record_event()
+
+        def take(peer: int) -> None:
+            with torch.cuda.stream(stream := self._stream(("from", peer), tensor.device)):
+                stream.wait_event(posted)
+                is_own = peer == self.communicator.rank
+                work = self.receive(tensor, peer, UNTAGGED) if is_own else queue(peer)
+                work.wait(timedelta(seconds=self.seconds))
+
+        work = self._point_to_point([tensor], None, peer, title)
+        self._any_source.post(work, peer, take)
+        return work
+
+    def _has_no_receive(self, peer: int) -> bool:
+        stream = self._streams.get(("from", peer))
+        return stream is None or bool(stream.query())
+
+    def _stream(self, name: Hashable, device: torch.device) -> torch.cuda.Stream:
+        if name not in self._streams:
+            self._streams[name] = torch.cuda.Stream(device)
+        return self._streams[name]
 
     def _point_to_point(
         self,
@@ -198,9 +240,7 @@ class Runner:
     ) -> GpuWork:
         stream = current = torch.cuda.current_stream(tensors[0].device)
         if overlap:
-            if name not in self._streams:
-                self._streams[name] = torch.cuda.Stream(current.device)
-            stream = self._streams[name]
+            stream = self._stream(name, current.device)
             stream.wait_stream(current)
             for tensor in tensors:
                 # The allocator must not hand its memory on while our stream is using it.
@@ -237,7 +277,7 @@ class Runner:
         if self.communicator.gpu is not None:
             self.communicator.wait()
         # Results that went through a stand-in are copied out after the library's part.
-        for stream in self._streams.values():
+        for stream in list(self._streams.values()):
             stream.synchronize()
 
     def abort(self) -> None:
@@ -251,6 +291,7 @@ class Runner:
         if not self._is_open or os.getpid() != self._process:
             return
         self._progress.stop()
+        self._any_source.close()
         self._is_open = False
         with contextlib.closing(self.communicator):
             self._mailbox.close(self.seconds)
@@ -262,6 +303,14 @@ class Runner:
         if hasattr(sys, "last_value") or self._progress.is_busy() or self._mailbox.is_busy():
             self.abort()
         self.close()
+
+
+def _refuse_capture(tensor: torch.Tensor | None) -> None:
+    if tensor is not None and tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise InvalidUsageError(
+            "a CUDA graph can hold only sends and receives with tag 0 between two named ranks, "
+            "while no receive from any rank is pending: the host matches the others"
+        )
 
 
 def _collect(issue: Issue) -> tuple[Staging, list[Call]]:
