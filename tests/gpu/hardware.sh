@@ -50,6 +50,8 @@ part_mps() {
 part_host-memory() {
     start_mps
     logs "in host memory" NCCL_P2P_DISABLE=1 "$suite" processes 3 "${quick[@]}" buffering pending joining exit
+    # Here there is no two-shot kernel, so every type and operator reaches the plans' kernels.
+    check NCCL_P2P_DISABLE=1 "$suite" --divide 4 processes 3 reductions
     logs "in host memory" NCCL_P2P_LEVEL=LOC "$suite" processes 2 short
     logs "in device memory" NCCL_P2P_LEVEL=NVL "$suite" processes 2 short
     logs "by CUDA IPC" NCCL_CUMEM_ENABLE=0 "$suite" processes 3 "${quick[@]}" buffering

@@ -24,7 +24,7 @@ quick=(random transfers streams graphs --cases 12)
 
 part_collectives() {
     at_once=2
-    # With one block, these sizes reach the one-shot and the two-shot kernel, and for integers the plans'.
+    # With one block, these sizes reach the one-shot and the two-shot kernel, and the plans'.
     start check "$one_block" "$suite" --divide 32 --slack 5 processes 3 reductions blanks
     start check "${small[@]}" processes 2 slices short "${quick[@]}" groups one-launch signals
     start check "${small[@]}" processes 5 short "${quick[@]}" groups subsets

@@ -7,14 +7,17 @@ OUTLINE void fold_ends(const Entry* task, u32 lane, u32 start, u32 end, Shape sh
   const u32 at = lane < 2 ? 8 * lane : end + 8 * (lane - 2), limit = lane < 2 ? start : task->bytes;
   if (at >= limit) return;
   const u32 bytes = least(limit - at, 8u), widening = widening_of(type);
-  u64 rows[4 * FLAT_WAYS];
+  // The subtrees that wait for their right neighbours, and the latest source.
+  static_assert(FLAT_WAYS == 16, "at most four wait");
+  u64 rows[4 * 5];
 #pragma unroll 1
-  for (u32 s = 0; s < shape.sources; s++) {
-    rows[s << widening] = load_bytes(task[s].address + at, bytes);
-    if (widening || operation == PREMULSUM) widen_word(rows + (s << widening), type, operation, factors[s]);
+  for (u32 s = 0, waiting = 0; s < shape.sources; s++, waiting++) {
+    rows[waiting << widening] = load_bytes(task[s].address + at, bytes);
+    if (widening || operation == PREMULSUM) widen_word(rows + (waiting << widening), type, operation, factors[s]);
+#pragma unroll 1
+    for (u32 carries = s + 1 == shape.sources ? ~0u : s; waiting && carries % 2; carries /= 2)
+      fold_level(Level{rows + (--waiting << widening), widening, 2, 1, 0, 1}, type, operation);
   }
-#pragma unroll 1
-  for (u32 step = 1; step < shape.sources; step *= 2) fold_level(Level{rows, widening, shape.sources, step, 0, 1}, type, operation);
   const u64 word = finish_word(rows, type, shape.divisor);
 #pragma unroll 1
   for (const Entry* to = task + shape.sources; to < task + shape.sources + task->destinations; to++)

@@ -13,7 +13,6 @@ struct GeneralFold {
 
   const Entry* task;
   u32 type, operation, divisor;
-  u64 factor;
 
   // A thread's place in a tile, in bytes of elements.
   struct Place {
@@ -67,7 +66,7 @@ struct GeneralFold {
   };
 
   // Makes what was loaded into partial results.
-  INLINE void finish_loads(Values& v, const Entry& source, const Place& place) const {
+  INLINE void finish_loads(Values& v, const Entry& source, const Place& place, u64 factor) const {
     if (is_wide(source.partial)) return;
     const i32 whole = whole_rows(source, place);
     if (source.address % 16) realign(v, source.address + place.at, source.streaming, whole);
@@ -122,7 +121,7 @@ struct GeneralFold {
     }
   }
 
-  INLINE void fold_tile(const Place& place) const {
+  INLINE void fold_tile(const Place& place, u64 factor) const {
     const Entry* const end = task + task->sources;
     Values v[RUN], stack[FOLD_DEPTH];
     u32 folded = 0, depth = 0;
@@ -137,7 +136,7 @@ struct GeneralFold {
         if (s < count) start_loads(v[s], first[s], place);
 #pragma unroll
       for (u32 s = 0; s < RUN; s++)
-        if (s < count) finish_loads(v[s], first[s], place);
+        if (s < count) finish_loads(v[s], first[s], place, factor);
       // Each carry in the count of ranks joins two subtrees. The last run is joined to all that wait.
       u32 carries = folded / (count << first->level);
       folded += count << first->level, first += count;
@@ -164,15 +163,14 @@ struct GeneralFold {
       if (to->address) store(v[0], *to, place);
   }
 
-  // Of elements.
-  static INLINE u32 bytes_of(const Entry* task, u32 widening) { return task->bytes >> (task->partial ? widening : 0); }
-
-  INLINE void tile(u32 at, i32 rows) const { fold_tile(Place{at, i32(bytes_of(task, widening()) - at), rows}); }
-  INLINE void ends(u32) const {}
-
   static INLINE void run(Warp& warp, const Entry* task, bool, const Reduction& reduction, u32 divisor) {
-    const GeneralFold fold = {task, reduction.data_type, reduction.operation, divisor, reduction.operation == PREMULSUM ? factor_of(reduction) : 0};
-    const u32 bytes = bytes_of(task, fold.widening());
-    warp.share(Tiling().in_tiles(bytes, VECTORS >> fold.widening()), bytes, fold);
+    const GeneralFold fold = {task, reduction.data_type, reduction.operation, divisor};
+    const u32 bytes = task->bytes >> (task->partial ? fold.widening() : 0);
+    const u32 rows = VECTORS >> fold.widening(), tile = rows * ROW_BYTES;
+    const u64 factor = fold.operation == PREMULSUM ? factor_of(reduction) : 0;
+#pragma unroll 1
+    for (u32 at = warp.turn * tile + warp.lane * 16; at < bytes; at += TEAM_WARPS * tile)
+      fold.fold_tile(Place{at, i32(bytes - at), i32(least(rows, (bytes - at + ROW_BYTES - 1) / ROW_BYTES))}, factor);
+    warp.pass_tiles((bytes + tile - 1) / tile);
   }
 };

@@ -127,6 +127,8 @@ struct GeneralMover {
     }
   }
 
+  INLINE void begin() const {}
+
   // All threads reach its barriers, and get the same answer.
   template <class Met> INLINE bool run(const Met& meeting, bool failed) const {
     const bool multiplies = call.operation == PREMULSUM, works = thread_index() < workers();

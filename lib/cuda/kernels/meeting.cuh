@@ -24,9 +24,10 @@ struct Turn {
     return Turn{buffer + meetings - (wraps ? 2 * ring.lanes : 0), lap + wraps};
   }
 
-  // The first block's first warp writes the copies that no block of this launch reads. A barrier must follow.
+  // The first block's last warp writes the copies that no block of this launch reads. A barrier must follow.
   INLINE void store_for_absent_blocks(const Context& context, Ring ring) const {
-    if (block_index() == 0 && thread_index() >= grid_blocks() && thread_index() < ring.lanes) store(context, thread_index());
+    const u32 block = block_threads() - 1 - thread_index();
+    if (block_index() == 0 && block >= grid_blocks() && block < ring.lanes) store(context, block);
   }
 };
 
@@ -46,6 +47,20 @@ struct OneCall {
   }
 
   INLINE void note_greeting() const { admit_next_kernel(); }
+
+  // The last thread records the call, while the first ends it.
+  static INLINE bool records() { return block_index() == 0 && thread_index() == block_threads() - 1; }
+  static INLINE u64& start() {
+    __shared__ u64 time;
+    return time;
+  }
+
+  // What need not be done sooner, and now overlaps the wait for the peers.
+  INLINE void after_greeting(const Context& context, Ring ring, Turn turn, u32 number) const {
+    if (block_index() != 0) return;
+    if (records()) start() = now(), store32(FIELD(State, context.state, meeting_calls[0]), number);
+    turn.after(grid_blocks(), ring).store_for_absent_blocks(context, ring);
+  }
 };
 
 // Company has `may_speak(context, call)`, which says whether the host may hear of this call now and completes its number.
@@ -68,9 +83,10 @@ template <class Company> struct Meeting {
   INLINE bool greets() const { return peer() < context.ranks && peer() != context.rank; }
 
   INLINE void greet(u32 bytes_to_peer) const {
-    if (!greets()) return;
-    store_fingerprint(endpoints[peer()].outbox + buffer(), call, flag());
-    if (part == 0) count_sent(context, peer(), bytes_to_peer);
+    if (peer() >= (context.ranks + WARP - 1) / WARP * WARP) return;
+    if (greets()) store_fingerprint(endpoints[peer()].outbox + buffer(), call, flag());
+    if (greets() && part == 0) count_sent(context, peer(), bytes_to_peer);
+    company.after_greeting(context, ring, turn, call.z);
   }
 
   // Call after each poll that found nothing from `awaited`.
@@ -125,32 +141,27 @@ template <class Company> struct Meeting {
   }
 };
 
-// The body of a kernel that is one call. A Mover has `run(meeting, failed)`, which greets and is false if told to
-// stop, and `spoil_output(part)`.
-template <class Mover> INLINE void meet(const Mover& mover, const Context& context, const Endpoint* endpoints, Ring ring, Fingerprint call) {
+// The body of a kernel that is one call. A Mover has `begin()`, which starts what needs no turn, `run(meeting, failed)`,
+// which greets and is false if told to stop, and `spoil_output(part)`.
+template <class Mover> INLINE void meet(Mover mover, const Context& context, const Endpoint* endpoints, Ring ring, Fingerprint call) {
   const u64 calls = FIELD(State, context.state, calls);
   await_previous_kernel();
+  mover.begin();
   const Turn first = Turn::load(context);
   call.z = block_index() == 0 ? load32(calls) : 0;
   bool failed = has_failed(context);
   if (block_threads() <= ONE_SHOT_THREADS / 2 && grid_blocks() <= 2) admit_next_kernel();
-  // The last warp records the call, while the first ends it.
-  __shared__ u64 start;
-  const bool records = block_index() == 0 && thread_index() == block_threads() - 1;
-  if (records) start = now(), store32(FIELD(State, context.state, meeting_calls[0]), call.z);
   const Meeting<OneCall> meeting = {context, endpoints, ring, first.after(block_index(), ring), block_index(), call, OneCall()};
-  const Turn next = first.after(grid_blocks(), ring);
-  next.store_for_absent_blocks(context, ring);
   failed = any_in_block(!mover.run(meeting, failed));
   if (failed) {
     mover.spoil_output(block_index());
     any_in_block(false);
   } else {
     meeting.leave();
-    if (records) record_collective(context, call, start, now());
+    if (OneCall::records()) record_collective(context, call, OneCall::start(), now());
   }
   if (thread_index() != 0) return;
-  next.store(context, block_index());
+  first.after(grid_blocks(), ring).store(context, block_index());
   if (block_index() == 0) store32(calls, call.z + 1);
   if (failed) await_release(context);
   count_finished(context, SEQUENCE_COLLECTIVE);

@@ -17,18 +17,22 @@ OUTLINE u64 load_word(u64 address, u32 left) {
 // The word at `offset` in a block of the buffers that has `bytes`.
 INLINE u64 read_word(u64 block, u32 bytes, u32 offset) {
   const u64 address = block + offset;
-  return bytes - offset >= 8 && address % 8 == 0 ? *(const u64*)address : load_word(address, bytes - offset);
+  const u32 left = bytes - offset;
+  if ((u32(address) | least(left, 8u)) % 4) return load_word(address, left);
+  return join(*(const u32*)address, left > 4 ? *(const u32*)(address + 4) : 0);
 }
 
 INLINE void write_word(u64 block, u32 bytes, u32 offset, u64 word) {
   const u64 address = block + offset;
   if (bytes - offset >= 8 && address % 8 == 0) *(u64*)address = word;
+  else if (bytes - offset == 4 && address % 4 == 0) *(u32*)address = u32(word);
   else store_bytes(address, least(8u, bytes - offset), word);
 }
 
 struct OneShotMover {
   typedef Meeting<OneCall> Met;
   const OneShot& args;
+  u64 first_word;  // Of those that this thread sends.
 
   // The bytes of each block of the buffers that this thread block moves.
   INLINE u32 start() const { return 8 * block_index() * args.block_words; }
@@ -49,7 +53,7 @@ struct OneShotMover {
   }
 
   template <u32 RANKS, u32 DEPTH> INLINE void send(const Met& meeting, u64 (&words)[WAYS], bool failed) const {
-    EACH(words[j] = slot > 0 && !args.input_stride ? words[j - slot]
+    EACH(words[j] = j == 0 ? first_word : slot > 0 && !args.input_stride ? words[j - slot]
                     : exists && args.sends && rank < args.context.ranks ? read_word(args.input + rank * args.input_stride, args.bytes, offset) : 0)
     EACH(if (exists && is_peer && !failed && (args.sends >> rank & 1))
            store128(args.endpoints[rank].outbox + packet_at, packet(u32(words[j]), u32(words[j] >> 32), meeting.flag())))
@@ -78,6 +82,11 @@ struct OneShotMover {
    : args.context.ranks > 2 ? (is_shallow() ? method<4, 1>(__VA_ARGS__) : method<4, 2>(__VA_ARGS__))     \
    : is_shallow() ? method<2, 1>(__VA_ARGS__) : method<2, 4>(__VA_ARGS__))
 
+  INLINE void begin() {
+    const u32 offset = start() + 8 * thread_index(), rank = args.context.ranks <= 2 ? args.context.rank : 0;
+    if (offset < end() && args.sends) first_word = read_word(args.input + rank * args.input_stride, args.bytes, offset);
+  }
+
   // The warp that greets has data to move only in a full block.
   INLINE bool run(const Met& meeting, bool failed) const {
     const bool moves = thread_index() < args.block_words;
@@ -102,5 +111,5 @@ struct OneShotMover {
 #undef SPECIALISED
 
 extern "C" __global__ void __launch_bounds__(ONE_SHOT_THREADS, 1) allfold_one_shot(const OneShot args) {
-  meet(OneShotMover{args}, args.context, args.endpoints, args.ring, numbered(args.fingerprint, 0));
+  meet(OneShotMover{args, 0}, args.context, args.endpoints, args.ring, numbered(args.fingerprint, 0));
 }

@@ -202,7 +202,8 @@ struct Warp {
     pass<ROWS>(bytes);
   }
 
-  template <u32 ROWS> INLINE void pass(u32 bytes) { turn = (turn - (bytes + ROWS * ROW_BYTES - 1) / (ROWS * ROW_BYTES)) % TEAM_WARPS; }
+  INLINE void pass_tiles(u32 tiles) { turn = (turn - tiles) % TEAM_WARPS; }
+  template <u32 ROWS> INLINE void pass(u32 bytes) { pass_tiles((bytes + ROWS * ROW_BYTES - 1) / (ROWS * ROW_BYTES)); }
 
   // Has this thread do its part of each of the warp's tiles of any task of `bytes`, by `work.tile(offset, rows)` or `work.ends(lane)`.
   template <class Work> INLINE void share(Tiling tiling, u32 bytes, const Work& work) {

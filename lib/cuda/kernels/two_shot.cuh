@@ -236,6 +236,8 @@ struct TwoShotMover {
     return going;
   }
 
+  INLINE void begin() const {}
+
   INLINE bool run(const Met& meeting, bool failed) const {
     if (!failed) meeting.greet(bytes_to(meeting.peer()));
     if (!failed && multiplies()) meeting.offer_factor(two_shot.one_shot.reduction, factors, WAYS);
