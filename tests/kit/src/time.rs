@@ -38,10 +38,14 @@ pub fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap()
 }
 
-/// Checks the median of the delays that three runs give.
+/// Checks the median of the delays that three runs give. After two within the bound, a third could
+/// not change the verdict.
 #[track_caller]
 pub fn assert_within(bound: Duration, mut run: impl FnMut() -> Duration) {
-    let mut delays = [run(), run(), run()];
+    let mut delays = vec![run(), run()];
+    if delays.iter().any(|&delay| delay >= bound) {
+        delays.push(run());
+    }
     delays.sort();
     assert!(delays[1] < bound, "the median of {delays:?} is over {bound:?}");
 }
