@@ -29,7 +29,9 @@ fn every_collective_type_and_operator() {
             }
         }
     });
-    for placement in [Placement::Shm, Placement::Network, Placement::Hosts("aaabb")] {
+    for placement in
+        Placement::among([Placement::Shm, Placement::Network, Placement::Hosts("aaabb")])
+    {
         program.launch(placement, 5, "").run();
     }
 }
@@ -212,7 +214,9 @@ fn every_pair_exchanges_messages_of_random_lengths_in_order() {
             assert!(received == due, "round {round}");
         }
     });
-    for placement in [Placement::Shm, Placement::Network, Placement::Hosts("aabb")] {
+    for placement in
+        Placement::among([Placement::Shm, Placement::Network, Placement::Hosts("aabb")])
+    {
         program.launch(placement, 4, "").run();
     }
 }

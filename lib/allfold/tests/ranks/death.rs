@@ -38,7 +38,9 @@ fn a_rank_that_is_killed_in_mid_call_is_named() {
         assert_eq!(error.kind().nccl_code(), 6);
         assert_eq!((world.barrier(), world.status()), (Err(error.clone()), Err(error)));
     });
-    for placement in [Placement::Shm, Placement::Network, Placement::Hosts("aabb")] {
+    for placement in
+        Placement::among([Placement::Shm, Placement::Network, Placement::Hosts("aabb")])
+    {
         for (victim, len) in [(0, 1), (0, 1 << 21), (3, 1), (2, 1 << 21)] {
             let survivors = || (0..4).filter(|&rank| rank != victim);
             assert_within(SECOND, || {
@@ -65,7 +67,7 @@ fn a_rank_that_ends_early_in_any_way_is_named() {
         rank.report_time("ending");
         end(rank, world);
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         for way in WAYS {
             assert_within(SECOND, || {
                 let mut job = program.launch(placement, 3, way).start();
@@ -104,7 +106,7 @@ fn a_rank_that_dies_while_joining_is_named() {
             rank.report_error(&rank.try_join(Communicator::builder()).unwrap_err());
         }
     });
-    for (placement, victim) in Placement::TRANSPORTS.into_iter().flat_map(|it| [(it, 0), (it, 2)]) {
+    for (placement, victim) in Placement::each_transport().flat_map(|it| [(it, 0), (it, 2)]) {
         assert_within(SECOND, || {
             let mut job = program.launch(placement, 4, "").start();
             (0..3).for_each(|rank| _ = job.report("joining", rank));
@@ -126,7 +128,7 @@ fn a_death_is_named_to_a_rank_that_waits_for_a_late_one() {
         }
         rank.linger();
     });
-    for (placement, victim) in Placement::TRANSPORTS.into_iter().flat_map(|it| [(it, 1), (it, 2)]) {
+    for (placement, victim) in Placement::each_transport().flat_map(|it| [(it, 1), (it, 2)]) {
         assert_within(SECOND, || {
             let mut job = program.launch(placement, 3, "").start();
             job.report("calling", 0);
@@ -162,7 +164,8 @@ fn slower_ranks_get_what_a_rank_sent_before_it_ended_in_any_way() {
         }
         assert_eq!(world.status(), Ok(()));
     });
-    for placement in [Placement::Shm, Placement::Network, Placement::Hosts("abb")] {
+    for placement in Placement::among([Placement::Shm, Placement::Network, Placement::Hosts("abb")])
+    {
         let jobs = WAYS.map(|way| program.launch(placement, 3, way).start());
         for mut job in jobs {
             job.expect_success(1);

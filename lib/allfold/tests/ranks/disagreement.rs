@@ -62,7 +62,7 @@ fn every_argument_is_compared() {
         assert_eq!(error.kind().nccl_code(), 5);
         rank.report_error(&error);
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         for (index, (.., [most, last])) in DISAGREEMENTS.into_iter().enumerate() {
             let parts = ["call 5", "rank 2 (", most, last];
             expect_disagreement(|| program.launch(placement, 3, index), 0..3, &parts);
@@ -84,7 +84,7 @@ fn a_receive_must_be_as_long_as_its_send() {
         assert_eq!(memory[len..], [7; 64]);
         rank.report_error(&error);
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         for len in [0, 99, 101, 5 << 20] {
             let parts = ["of 100 bytes", &format!("of {len} bytes")];
             expect_disagreement(|| program.launch(placement, 2, len), 0..2, &parts);
@@ -108,7 +108,7 @@ fn it_is_found_when_the_other_rank_has_moved_on_or_left() {
         rank.report("done", "");
         rank.linger();
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         for way in ["moved on", "left"] {
             let parts = ["call 0", "root 0", "root 1"];
             expect_disagreement(|| program.launch(placement, 3, way), 2..3, &parts);

@@ -51,9 +51,12 @@ fn a_job_grows_twice_and_its_parents_still_work() {
             Case::sum(100_000).check(&world);
         }
     });
-    for placement in
-        [Placement::Shm, Placement::Network, Placement::Threads, Placement::Hosts("aaabbc")]
-    {
+    for placement in Placement::among([
+        Placement::Shm,
+        Placement::Network,
+        Placement::Threads,
+        Placement::Hosts("aaabbc"),
+    ]) {
         program.launch(placement, 6, "").run();
     }
 }
@@ -129,9 +132,7 @@ fn a_revoked_communicator_splits_and_grows() {
         let id = (rank.rank == 0).then(|| offer(rank, &world, "id"));
         assert_eq!(census(rank, &world.grow(OLD + 1, id.as_ref()).unwrap()), Ok(0b1111));
     });
-    Placement::TRANSPORTS
-        .iter()
-        .for_each(|&placement| program.launch(placement, OLD + 1, "").run());
+    Placement::each_transport().for_each(|placement| program.launch(placement, OLD + 1, "").run());
 }
 
 /// Each process that lives reports whom it ends up with, or 0 if it never joined.
@@ -178,7 +179,7 @@ fn a_death_at_any_moment_leaves_the_survivors_in_one_communicator() {
     });
     let rng = &mut Rng::with_seed(20);
     for round in 0..24 {
-        let (grows, placement) = (round % 3 > 0, Placement::TRANSPORTS[round % 2]);
+        let (grows, placement) = (round % 3 > 0, [Placement::Shm, Placement::Network][round % 2]);
         let size = if grows { OLD + 2 } else { OLD };
         let (victim, delay) = (rng.usize(..size), 100 << rng.u32(..11));
         let argument = format!("{victim} {} {}", delay + rng.u32(..delay), u8::from(grows));

@@ -107,7 +107,7 @@ fn children_do_as_they_like_while_transfers_are_in_flight() {
             done.store(true, Relaxed);
         });
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         program.launch(placement, 2, "").run();
         program.launch(placement, 2, "").env("RDMAV_FORK_SAFE", "1").run();
     }
@@ -129,7 +129,7 @@ fn a_living_child_does_not_hide_its_parents_death() {
         });
         rank.linger();
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         assert_within(SECOND, || {
             let mut job = program.launch(placement, 2, "").start();
             job.report("forked", 0);

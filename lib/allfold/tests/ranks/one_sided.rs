@@ -46,7 +46,7 @@ fn every_rank_puts_into_every_window() {
         assert!(window.address(own).unwrap().is_some());
         assert!((0..3).all(|peer| is_near(peer) || window.address(peer).unwrap().is_none()));
     });
-    PLACEMENTS.into_iter().for_each(|placement| program.launch(placement, 3, "").run());
+    Placement::among(PLACEMENTS).for_each(|placement| program.launch(placement, 3, "").run());
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn a_put_needs_no_call_of_its_target_and_outlives_its_sender() {
         assert!(found == vec![5; 40 << 20]);
         assert_eq!(window.wait(0, 0, 1).unwrap_err().rank(), Some(0));
     });
-    Placement::TRANSPORTS.into_iter().for_each(|placement| program.launch(placement, 2, "").run());
+    Placement::each_transport().for_each(|placement| program.launch(placement, 2, "").run());
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn waiting_for_a_dead_ranks_signal_names_it() {
         }
         rank.report_error(&window.wait(2, 0, 1).unwrap_err());
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         let mut job = program.launch(placement, 3, "").start();
         (0..3).for_each(|rank| drop(job.report("ready", rank)));
         assert!(job.kill(2, 0..2) < 5 * SECOND);
@@ -122,7 +122,7 @@ fn calls_out_of_place_are_refused_and_touch_nothing() {
         assert_eq!(found, [0, 0, 0, 9]);
         Case::sum(1000).check(&world);
     });
-    Placement::TRANSPORTS.into_iter().for_each(|placement| program.launch(placement, 2, "").run());
+    Placement::each_transport().for_each(|placement| program.launch(placement, 2, "").run());
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn a_late_rank_is_named_in_a_warning_and_the_call_still_succeeds() {
         world.all_reduce_in_place(&mut sum, ReduceOp::Sum).unwrap();
         assert_eq!(sum, [4]);
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         let mut job =
             program.launch(placement, 4, "").env("ALLFOLD_STALL_WARNING", "300ms").start();
         let late = format!("process {}) last reached call 0 (barrier)", job.pid(2));
@@ -63,8 +63,7 @@ fn a_stopped_or_late_rank_is_named_at_the_timeout() {
         job.expect_blame(others(), "Timeout", culprit) - timeout
     };
     thread::scope(|scope| {
-        for (placement, way) in
-            Placement::TRANSPORTS.into_iter().flat_map(|it| ways.map(|way| (it, way)))
+        for (placement, way) in Placement::each_transport().flat_map(|it| ways.map(|way| (it, way)))
         {
             scope.spawn(move || assert_within(2 * SECOND, || run(placement, way)));
         }

@@ -24,7 +24,9 @@ fn split_groups_by_colour_and_orders_by_key_then_rank() {
         let nested = part.map(|part| part.duplicate().unwrap());
         assert_eq!(nested.map(|it| members(&it, rank.rank)).unwrap_or_default(), expected);
     });
-    for placement in [Placement::Threads, Placement::Network, Placement::Hosts("aabbcc")] {
+    for placement in
+        Placement::among([Placement::Threads, Placement::Network, Placement::Hosts("aabbcc")])
+    {
         program.launch(placement, 6, "").run();
     }
 }
@@ -50,7 +52,9 @@ fn survivors_shrink_and_carry_on_after_each_death() {
             assert_eq!(members(&world, rank.rank), alive);
         }
     });
-    for placement in [Placement::Shm, Placement::Network, Placement::Hosts("aabbc")] {
+    for placement in
+        Placement::among([Placement::Shm, Placement::Network, Placement::Hosts("aabbc")])
+    {
         let mut job = program.launch(placement, 5, "").start();
         job.expect_success(2);
         job.expect_success(4);
@@ -74,7 +78,7 @@ fn shrink_needs_nothing_from_a_stopped_rank_and_leaves_the_parent_working() {
         assert_eq!(members(&world, rank.rank), [0, 1, 2, 3]);
         rank.report("done", "");
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         let mut job = program.launch(placement, 4, "").start();
         (1..4).for_each(|rank| _ = job.report("shrunk", rank));
         job.until("rank 0 to go on", |job| {
@@ -130,7 +134,8 @@ fn recovering_leaves_out_the_dead_and_the_stopped_who_cannot_then_go_on_alone() 
         world.overrule_quorum();
         assert_eq!(world.recover().unwrap().1, [0, 1, 3, 4]);
     });
-    let jobs = Placement::TRANSPORTS.map(|placement| program.launch(placement, 5, "").start());
+    let jobs =
+        Vec::from_iter(Placement::each_transport().map(|it| program.launch(it, 5, "").start()));
     for mut job in jobs {
         [1, 3, 4].into_iter().for_each(|rank| job.expect_success(rank));
         job.signal(2, Signal::CONT);
@@ -171,9 +176,7 @@ fn a_rank_out_of_descriptors_fails_a_split_or_shrink_for_all_and_is_named_as_the
         rank.meet("tried");
     });
     for case in ["100", "300", "120", "330", "101", "301", "121", "331"] {
-        Placement::TRANSPORTS
-            .iter()
-            .for_each(|&placement| program.launch(placement, 4, case).run());
+        Placement::each_transport().for_each(|placement| program.launch(placement, 4, case).run());
     }
 }
 
@@ -192,5 +195,5 @@ fn a_rank_that_was_given_up_stays_so_when_it_aborts() {
         drop(world);
         rank.report("gave up", "");
     });
-    Placement::TRANSPORTS.iter().for_each(|&placement| program.launch(placement, 2, "").run());
+    Placement::each_transport().for_each(|placement| program.launch(placement, 2, "").run());
 }

@@ -53,7 +53,7 @@ fn a_blocked_receive_holds_up_no_other_thread() {
             assert!(receiver.join().unwrap() == Ok(vec![peer as u8; 20 << 20]));
         });
     });
-    Placement::TRANSPORTS.iter().for_each(|&placement| program.launch(placement, 2, "").run());
+    Placement::each_transport().for_each(|placement| program.launch(placement, 2, "").run());
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn abort_ends_every_kind_of_wait_without_the_peers_help() {
         drop(world);
         rank.report_time("freed");
     });
-    for placement in Placement::TRANSPORTS {
+    for placement in Placement::each_transport() {
         assert_within(SECOND, || {
             let mut job = program.launch(placement, 2, "").start();
             (0..2).for_each(|rank| _ = job.report("joined", rank));

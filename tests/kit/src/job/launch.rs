@@ -31,8 +31,19 @@ pub enum Placement {
 }
 
 impl Placement {
-    /// One placement for each way in which processes talk.
-    pub const TRANSPORTS: [Self; 2] = [Self::Shm, Self::Network];
+    /// The placements to try. `NETWORK_ONLY=1` leaves out those that use no network, for a run that
+    /// repeats the tests on another one.
+    pub fn among<const N: usize>(all: [Self; N]) -> impl Iterator<Item = Self> {
+        let network_only = env::var("NETWORK_ONLY").is_ok_and(|it| it == "1");
+        let is_wanted = move |it: &Self| !network_only || !matches!(it, Self::Shm | Self::Threads);
+        assert!(all.iter().any(is_wanted), "none of {all:?} uses a network");
+        all.into_iter().filter(is_wanted)
+    }
+
+    /// One placement for each way in which processes talk, as [`Self::among`] chooses them.
+    pub fn each_transport() -> impl Iterator<Item = Self> {
+        Self::among([Self::Shm, Self::Network])
+    }
 
     fn transports(self) -> String {
         let network = env::var("ALLFOLD_TRANSPORT").unwrap_or("tcp".into());

@@ -126,6 +126,6 @@ impl Program {
 
     /// Runs one process, for a closure that makes its own ranks, once on each transport.
     pub fn run_alone(&self) {
-        Placement::TRANSPORTS.iter().for_each(|&placement| self.launch(placement, 1, "").run());
+        Placement::each_transport().for_each(|placement| self.launch(placement, 1, "").run());
     }
 }
