@@ -12,6 +12,16 @@ as_root() {
     "$@"
 }
 
+# alone NAME COMMAND...: run it while no other stage runs a command under that name.
+alone() {
+    flock 9
+    # A daemon that it starts must not keep the lock.
+    "${@:2}" 9>&-
+} 9>"$CACHE/$1.lock"
+
+# end_of_preparation: a stage that ci/test runs ahead of its turn, to download and compile, ends here.
+end_of_preparation() { [[ ! ${PREPARING:-} ]] || exit 0; }
+
 # need_apt PACKAGE...: install those of the Debian packages that are missing.
 need_apt() {
     local package missing=()
@@ -19,19 +29,24 @@ need_apt() {
         [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
     done
     ((${#missing[@]})) || return 0
-    local apt=(as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600)
+    local apt=(alone apt as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600)
     "${apt[@]}" update
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# install_into VENV REQUIREMENT...
+install_into() {
+    if [[ ! -x $1/bin/pip ]]; then
+        python3 -c 'import ensurepip' 2>/dev/null || need_apt python3 python3-venv
+        python3 -m venv --clear "$1"
+    fi
+    "$1/bin/pip" install --quiet "${@:2}"
 }
 
 # need_pip REQUIREMENT...: install into a virtual environment of our own, and put that on PATH.
 need_pip() {
     local venv=$CACHE/venv
-    if [[ ! -x $venv/bin/pip ]]; then
-        python3 -c 'import ensurepip' 2>/dev/null || need_apt python3 python3-venv
-        python3 -m venv --clear "$venv"
-    fi
-    "$venv/bin/pip" install --quiet "$@"
+    alone pip install_into "$venv" "$@"
     [[ $PATH == "$venv/bin:"* ]] || PATH=$venv/bin:$PATH
 }
 
