@@ -73,6 +73,15 @@ impl Gpu {
         }
     }
 
+    /// Does `work` with that context current, where no other thread's graph capture forbids a call.
+    pub fn visit<T>(ordinal: usize, work: impl FnOnce() -> T) -> Result<T> {
+        let gpu = Self::open(ordinal)?;
+        let outcome = gpu.enter().map(|_inside| work());
+        // SAFETY: this is the reference that `open` took.
+        unsafe { gpu.driver.release_primary(gpu.device) }?;
+        outcome
+    }
+
     fn of(driver: &'static Driver, context: CUcontext, device: CUdevice) -> Self {
         // SAFETY: the context is valid, and the pointer is to a local.
         let id = output(0, |id| unsafe { driver.context_id(context, id) });

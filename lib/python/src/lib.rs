@@ -24,6 +24,13 @@ fn settings(py: Python<'_>) -> PyResult<Vec<(&'static str, Option<String>)>> {
         .collect())
 }
 
+/// Calls `work` with a GPU current, and beside other threads' graph captures.
+#[pyfunction]
+fn visit_gpu<'py>(ordinal: usize, work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let outcome = allfold::raw::visit_gpu(ordinal, || work.call0());
+    outcome.map_err(|it| error::exception(work.py(), it))?
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", allfold::VERSION)?;
@@ -34,6 +41,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(communicator::join_id, module)?)?;
     module.add_function(wrap_pyfunction!(calls::estimate, module)?)?;
     module.add_function(wrap_pyfunction!(settings, module)?)?;
+    module.add_function(wrap_pyfunction!(visit_gpu, module)?)?;
     module.add_function(wrap_pyfunction!(calls::run, module)?)?;
     module.add_function(wrap_pyfunction!(calls::start, module)?)?;
     module.add_function(wrap_pyfunction!(communicator::join_job, module)?)?;

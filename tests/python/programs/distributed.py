@@ -293,6 +293,93 @@ def receive_from_any_rank():
         withdrawn.wait()
 
 
+def queue_all_reduce(tensor):
+    """On a GPU it holds up the current stream, and nowhere the thread."""
+    work = dist.all_reduce(tensor, async_op=True)
+    if DEVICE == "cuda":
+        work.wait()
+    return work
+
+
+@check
+def tagged_receives_pass_a_waiting_stream():
+    if BACKEND == "nccl":
+        return
+    parts, total = [values(DEVICE, 1 << 22) for _ in (1, 2)], values(DEVICE, 4)
+    works = []
+    if RANK == 0:
+        works = [dist.irecv(part, ROOT, tag=tag) for tag, part in enumerate(parts, 1)]
+        works.append(queue_all_reduce(total))
+    meet("the stream waits")
+    for tag, part in enumerate(parts * (RANK == ROOT), 1):
+        dist.send(part, 0, tag=tag)
+    assert all(work.wait() for work in works or [queue_all_reduce(total)])
+    equal(parts, [values("cpu", 1 << 22, rank=RANK or ROOT)] * 2)
+
+
+@check
+def a_receive_behind_a_waiting_stream_holds_up_no_other():
+    if BACKEND == "nccl" or SIZE < 3:
+        return
+    # The long message is more than a sender can leave behind.
+    first, long, last, total = (values(DEVICE, length) for length in (4, 1 << 24, 4, 4))
+    works = []
+    if RANK == 0:
+        works = [
+            dist.irecv(first),
+            dist.irecv(long, 1),
+            queue_all_reduce(total),
+            dist.irecv(last, 2),
+        ]
+    meet("all are posted")
+    if RANK == 2:
+        works = [dist.isend(part, 0) for part in (first, last)]
+    if RANK == 0:
+        works[0].wait()
+        time.sleep(0.1)
+    meet("the last could be matched")
+    if RANK == 1:
+        dist.send(long, 0)
+    if RANK > 0:
+        works.append(queue_all_reduce(total))
+    assert all(work.wait() for work in works)
+    if RANK == 0:
+        equal([first, last], [values("cpu", 4, rank=2)] * 2)
+        equal(long, values("cpu", 1 << 24, rank=1))
+
+
+@check
+def own_messages_go_to_the_oldest_receive():
+    if BACKEND == "nccl":
+        return
+    world, got = dist.group.WORLD, [values(DEVICE, 4), values(DEVICE, 4)]
+    works = [dist.irecv(got[0]), world.recv([got[1]], RANK, 0)]
+    works += [world.send([values(DEVICE, 4) * factor], RANK, 0) for factor in (2, 3)]
+    assert all(work.wait() for work in works)
+    equal(got, [values("cpu", 4) * factor for factor in (2, 3)])
+    meet("no receive takes from anyone")
+
+
+@check
+def receives_end_during_a_capture():
+    if BACKEND == "nccl" or DEVICE != "cuda":
+        return
+    got, count = [values(DEVICE, 4), values(DEVICE, 4)], torch.zeros(1, device=DEVICE).add_(1)
+    if RANK == 0:
+        works, graph = [dist.irecv(got[0]), dist.irecv(got[1], ROOT, tag=1)], torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            meet("capturing")
+            assert all(work.wait() for work in works)
+            count.add_(1)
+        graph.replay()
+        equal([*got, count], [*[values("cpu", 4, rank=ROOT)] * 2, torch.full([1], 2.0)])
+    else:
+        meet("capturing")
+        for tag, part in enumerate(got * (RANK == ROOT)):
+            dist.send(part, 0, tag=tag)
+    meet("captured")
+
+
 @check
 def what_nccl_lacks():
     if BACKEND == "nccl":

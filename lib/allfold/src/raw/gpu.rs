@@ -26,6 +26,12 @@ pub fn attach_gpu(communicator: &Communicator, ordinal: usize) -> Result<()> {
     }
 }
 
+/// Does `work` on a GPU, for a binding's own thread: that has no current GPU, and its waits would
+/// spoil a graph that another thread is capturing.
+pub fn visit_gpu<T>(ordinal: usize, work: impl FnOnce() -> T) -> Result<T> {
+    Ok(Gpu::visit(ordinal, work)?)
+}
+
 /// Records the caller's `CUevent` on a stream of the communicator's GPU.
 ///
 /// # Safety

@@ -15,7 +15,7 @@ pub use allfold_os::Process;
 pub use allfold_plan::{Block, Call, Kind, Scalar};
 
 pub use self::{
-    gpu::{attach_gpu, is_capturing, reaches_pageable, record_event, wait_for_stream},
+    gpu::{attach_gpu, is_capturing, reaches_pageable, record_event, visit_gpu, wait_for_stream},
     memory::{allocate, allocate_host, deregister, free, register},
     probe::{Probed, cancel_probe, probe, probe_gpu},
 };

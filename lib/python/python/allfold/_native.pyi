@@ -1,7 +1,9 @@
-from collections.abc import Sequence
-from typing import Protocol, final
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar, final
 
 from typing_extensions import TypeAlias
+
+_T = TypeVar("_T")
 
 VERSION: str
 
@@ -84,6 +86,7 @@ def join_through_store(
     store: object, key: str, place: tuple[int, int], options: Options
 ) -> Communicator: ...
 def settings() -> list[tuple[str, str | None]]: ...
+def visit_gpu(ordinal: int, work: Callable[[], _T]) -> _T: ...
 def estimate(calls: Sequence[Call]) -> float: ...
 def run(calls: Sequence[Call]) -> None: ...
 def start(calls: Sequence[Call], owners: object) -> Request: ...

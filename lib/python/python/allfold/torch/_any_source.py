@@ -8,11 +8,14 @@ names its peer but is posted behind one that does not waits its turn here too.
 from __future__ import annotations
 
 import copy
+import functools
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
+from .. import _native
 from .._communicator import Communicator
 from .._errors import AbortedError, RemoteError
 from ._work import PointToPointWork
@@ -26,6 +29,7 @@ _LAST_MESSAGE_SECONDS = 1.0
 class _Receive:
     work: PointToPointWork
     source: int | None
+    is_due: Callable[[], bool]
     take: Callable[[int], None]
 
 
@@ -52,10 +56,20 @@ class AnySource:
         """Whether a receive that is queued now could take the message of an earlier one."""
         return bool(self._posted)
 
-    def post(self, work: PointToPointWork, source: int | None, take: Callable[[int], None]) -> None:
-        """Has `take` called with the rank that has sent. It returns when the data is in place."""
+    def post(
+        self,
+        work: PointToPointWork,
+        source: int | None,
+        is_due: Callable[[], bool],
+        take: Callable[[int], None],
+    ) -> None:
+        """Has `take` called with the rank that has sent. It returns when the data is in place.
+
+        `is_due` says whether the receive's stream has come to it. Until then `take` would keep the
+        thread from other receives, and a graph on that stream may have a claim to the message.
+        """
         with self._lock:
-            self._posted.append(_Receive(work, source, take))
+            self._posted.append(_Receive(work, source, is_due, take))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="allfold-any", daemon=True)
                 self._thread.start()
@@ -76,7 +90,8 @@ class AnySource:
             try:
                 if self._is_closed:
                     raise AbortedError("the group was destroyed before a message came")
-                if not self._match(posted):
+                gpu = cast(int, self._communicator.gpu)
+                if not _native.visit_gpu(gpu, functools.partial(self._match, posted)):
                     time.sleep(_POLL_SECONDS)
             except Exception as error:
                 for receive in posted:
@@ -86,6 +101,7 @@ class AnySource:
         """Ends the oldest receive that can be ended, and says whether there was one."""
         own, size = self._communicator.rank, self._communicator.size
         peers = [peer for peer in range(size) if peer != own]
+        due = {receive for receive in posted if receive.is_due()}
         free = [peer for peer in peers if self._is_free(peer)]
         senders, now = [own] if self._has_own() else [], time.monotonic()
         for peer, has_sent in self._communicator._native.probe_gpu(free):
@@ -94,6 +110,10 @@ class AnySource:
         senders.sort(key=lambda peer: (peer - self._latest - 1) % size)
         gone = {it for it in free if now - self._left_at.get(it, now) > _LAST_MESSAGE_SECONDS}
         for receive in posted:
+            if receive not in due:
+                # Later receives must leave it the messages that it could take.
+                senders = [peer for peer in senders if receive.source not in (None, peer)]
+                continue
             for peer in senders:
                 if receive.source in (None, peer):
                     self._latest = receive.work.source = peer

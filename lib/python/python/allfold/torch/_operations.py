@@ -296,7 +296,7 @@ class Operations:
         return self._receive(_only(tensors), None, tag, "recvAnySource")
 
     def _receive(self, tensor: Tensor, peer: int | None, tag: int, title: str) -> dist.Work:
-        if not tensor.is_cuda or peer == self._rank or _tag(tag) != UNTAGGED:
+        if not tensor.is_cuda or _tag(tag) != UNTAGGED:
             return self._note(self._runner.receive(tensor, peer, _tag(tag), title))
         return self._note(self._runner.receive_on_gpu(tensor, peer, title))
 

@@ -156,14 +156,32 @@ class Runner:
         _refuse_capture(tensor)
         staging = Staging()
         room = None if tensor is None else staging.copy_back(staging.read(tensor).cpu(), tensor)
-        work = self._point_to_point([] if tensor is None else [tensor], staging.finish, peer, title)
+        finish: Callable[[], None] = staging.finish
+        if tensor is not None and tensor.is_cuda:
+            finish = self._aside(finish, tensor.device)
+        work = self._point_to_point([] if tensor is None else [tensor], finish, peer, title)
         self._mailbox.receive(work, room, peer, tag)
         return work
 
+    def _aside(self, step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+        """`step`, for a thread that must not wait for whatever the program queues meanwhile."""
+        # PyTorch deals out a few streams of each priority in turn, and programs use the usual one.
+        stream = self._stream(("aside", device), device, priority=-1)
+
+        def run() -> None:
+            with torch.cuda.stream(stream):
+                step()
+            stream.synchronize()
+
+        return functools.partial(_native.visit_gpu, device.index, run)
+
     def receive_on_gpu(self, tensor: torch.Tensor, peer: int | None, title: str) -> dist.Work:
-        """Receives an untagged CUDA tensor from another rank, or from anyone."""
+        """Receives an untagged CUDA tensor from a rank, or from anyone."""
 
         def queue(peer: int) -> dist.Work:
+            if peer == self.communicator.rank:
+                return self.receive(tensor, peer, UNTAGGED, title)
+
             def issue(staging: Staging) -> None:
                 self.communicator.receive(staging.write(tensor), peer)
 
@@ -177,23 +195,20 @@ class Runner:
         posted = torch.cuda.current_stream(tensor.device).record_event()
 
         def take(peer: int) -> None:
-            with torch.cuda.stream(stream := self._stream(("from", peer), tensor.device)):
-                stream.wait_event(posted)
-                is_own = peer == self.communicator.rank
-                work = self.receive(tensor, peer, UNTAGGED) if is_own else queue(peer)
-                work.wait(timedelta(seconds=self.seconds))
+            with torch.cuda.stream(self._stream(("from", peer), tensor.device)):
+                queue(peer).wait(timedelta(seconds=self.seconds))
 
         work = self._point_to_point([tensor], None, peer, title)
-        self._any_source.post(work, peer, take)
+        self._any_source.post(work, peer, posted.query, take)
         return work
 
     def _has_no_receive(self, peer: int) -> bool:
         stream = self._streams.get(("from", peer))
         return stream is None or bool(stream.query())
 
-    def _stream(self, name: Hashable, device: torch.device) -> torch.cuda.Stream:
+    def _stream(self, name: Hashable, device: torch.device, priority: int = 0) -> torch.cuda.Stream:
         if name not in self._streams:
-            self._streams[name] = torch.cuda.Stream(device)
+            self._streams[name] = torch.cuda.Stream(device, priority)
         return self._streams[name]
 
     def _point_to_point(
