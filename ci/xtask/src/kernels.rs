@@ -61,7 +61,9 @@ pub(crate) fn write_baseline(checkout: &Checkout) -> Result<()> {
     compile(checkout, &checkout.toolchain(&cuda.compiler)?, cuda.sm[0], Some(cuda), &output)?;
     // Drivers make machine code of it, whose stacks must be checked.
     assemble(checkout, &checkout.toolchain(&cuda.assembler)?, CHECKED_SM, &output)?;
-    let ptx = shell.read_file(output)?;
+    // The compiler's comments are a quarter of the text.
+    let is_code = |line: &&str| !line.trim_start().starts_with("//");
+    let ptx: String = shell.read_file(output)?.split_inclusive('\n').filter(is_code).collect();
     shell.write_file(BASELINE, baseline_heading(checkout, &ptx)? + &ptx)?;
     println!("wrote {BASELINE}");
     Ok(())

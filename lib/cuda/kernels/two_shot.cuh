@@ -5,11 +5,13 @@
 //
 // Data is its own flag. A buffer rests full of BLANK, and whoever reads it fills it again. Eight bytes arrive
 // together, so the first four tell. A thread whose data looks the same there vouches for it, with a fence and a packet.
+// In a plain float sum that data is a NaN, and another NaN is sent for it.
 //
 // As in the one-shot kernel, instructions are what a call costs. So whole tiles travel even where a share ends
 // within one, and only reading and writing the caller's buffers knows of edges.
 
 INLINE bool has_blank(Vector v) { return (v.x == BLANK) | (v.z == BLANK); }
+INLINE Vector without_blanks(Vector v) { return Vector{v.x - (v.x == BLANK), v.y, v.z - (v.z == BLANK), v.w}; }
 
 // Each thread has a packet for each hop, which says up to which tile its stores have arrived.
 static_assert(2 * TWO_SHOT_THREADS <= ONE_SHOT_THREADS, "a meeting has that many packets");
@@ -31,13 +33,15 @@ INLINE void store_end(u64 address, u32 bytes, Vector v) {
     if (i < bytes) store8_plain(address + i, words[i / 4] >> 8 * (i % 4));
 }
 
-// A thread's part of a tile, which is ROWS rows of each of RANKS shares.
-template <u32 RANKS> struct Tile {
+INLINE Shape shape_of(const OneShot& args, u32 ways) { return Shape{args.context.ranks, ways, args.reduction.operation == AVG ? args.context.ranks : 0}; }
+
+// A thread's part of a tile, which is ROWS rows of each of RANKS shares. SUMS is whether `is_unrolled` holds.
+template <u32 RANKS, bool SUMS> struct Tile {
   static const u32 ROWS = WAYS / RANKS, BYTES = ROWS * ROW_BYTES;
   static const u32 VOUCHER_POLLS = 32;  // Peers that keep up are never waited for this long.
   const TwoShot& two_shot;
   const OneShot& args;
-  const Meeting<OneCall>& meeting;
+  const Meeting<OneCall>* meeting;  // Reading needs none.
   u32 at;      // In a share.
   u32 buffer;  // In a mailbox.
   Vector v[WAYS];
@@ -64,11 +68,13 @@ template <u32 RANKS> struct Tile {
 
   INLINE u32 in_input(u32 rank, u32 down) const { return rank * args.input_stride + at + down; }
 
-  INLINE void read(u32 ranks) {
-    if (ends_within(two_shot.plain_input)) {
-      EACH(ranks, v[j] = load128_cached(args.input + in_input(rank, 0) + down))
-      return;
-    }
+  // Each tile is read by one of these two.
+  INLINE void read_if_plain(u32 ranks) {
+    if (ends_within(two_shot.plain_input)) { EACH(ranks, v[j] = load128_cached(args.input + in_input(rank, 0) + down)) }
+  }
+
+  INLINE void read_unless_plain(u32 ranks) {
+    if (ends_within(two_shot.plain_input)) return;
     // A misaligned load reads up to 15 bytes past its vector.
     const bool aligned = (u32(args.input) | args.input_stride) % 16 == 0;
     const u32 whole = two_shot.input_bytes - (aligned ? 15 : 31);
@@ -106,6 +112,11 @@ template <u32 RANKS> struct Tile {
   }
 
   INLINE void send(u32 ranks, u32 hop) const {
+    if (SUMS) {
+      // A result's NaN is the canonical one.
+      EACH(ranks, store128(args.endpoints[rank].outbox + (buffer + hop * 8 * args.block_words) + down, hop ? v[j] : without_blanks(v[j])))
+      return;
+    }
     bool looks_blank = false;
     // Were it used after its store, each vector would be copied, and wait for the store before it.
     EACH(~0u, looks_blank |= has_blank(v[j]))
@@ -115,7 +126,7 @@ template <u32 RANKS> struct Tile {
     fence_release();
 #pragma unroll 1
     for (u32 rank = 0; rank < RANKS; rank++)
-      if (ranks >> rank & 1) store128(args.endpoints[rank].outbox + voucher_at(meeting, hop), packet(at, 0, meeting.flag()));
+      if (ranks >> rank & 1) store128(args.endpoints[rank].outbox + voucher_at(*meeting, hop), packet(at, 0, meeting->flag()));
   }
 
   // Those of `ranks` whose data the next loads will see, whatever it looks like.
@@ -124,8 +135,8 @@ template <u32 RANKS> struct Tile {
 #pragma unroll 1
     for (u32 rank = 0; rank < RANKS; rank++) {
       if (!(ranks >> rank & 1)) continue;
-      const Vector voucher = load128(args.endpoints[rank].inbox + voucher_at(meeting, hop));
-      found |= u32(has_arrived(voucher, meeting.flag()) && voucher.x >= at) << rank;
+      const Vector voucher = load128(args.endpoints[rank].inbox + voucher_at(*meeting, hop));
+      found |= u32(has_arrived(voucher, meeting->flag()) && voucher.x >= at) << rank;
     }
     if (found) fence_release();  // Pairs with the one in `send`.
     return found;
@@ -145,12 +156,12 @@ template <u32 RANKS> struct Tile {
     SpinWait spin_wait;
 #pragma unroll 1
     for (u32 vouched = 0; (missing = poll(missing) & ~vouched);) {
-      if (spin_wait.polls % VOUCHER_POLLS != VOUCHER_POLLS - 1) {
+      if (!SUMS && spin_wait.polls % VOUCHER_POLLS != VOUCHER_POLLS - 1) {
         spin_wait.polls++;
         continue;
       }
-      if (meeting.is_stopped(spin_wait, highest_bit(missing))) return false;
-      vouched = vouching(missing, hop);
+      if (meeting->is_stopped(spin_wait, highest_bit(missing))) return false;
+      if (!SUMS) vouched = vouching(missing, hop);
     }
     spin_wait.end();
     return true;
@@ -159,16 +170,19 @@ template <u32 RANKS> struct Tile {
   // The kernel's end orders this before the next meeting, and so before the peers' next use of the buffer.
   INLINE void blank(u32 ranks) const { EACH(ranks, store128_plain(args.endpoints[rank].inbox + buffer + down, Vector{BLANK, BLANK, BLANK, BLANK})) }
 
+  // Takes a tile that has had `read_if_plain`, and leaves the next one so.
   INLINE void scatter() {
-    read(peers());
+    read_unless_plain(peers());
     send(peers(), 0);
+    advance();
+    read_if_plain(peers());
   }
 
   // Leaves each row's result in its first vector.
   INLINE void combine(const u64* factors) {
-    const u32 ranks = args.context.ranks, type = args.reduction.data_type, operation = args.reduction.operation;
-    const Shape shape = {ranks, RANKS, operation == AVG ? ranks : 0};
-    if (is_unrolled(shape, type, operation)) {
+    const u32 type = args.reduction.data_type, operation = args.reduction.operation;
+    const Shape shape = shape_of(args, RANKS);
+    if (SUMS) {
       u64 words[2 * WAYS];
       EACH(~0u, words[2 * row * RANKS + rank] = join(v[j].x, v[j].y), words[(2 * row + 1) * RANKS + rank] = join(v[j].z, v[j].w))
       sum_unrolled(words, shape, type);
@@ -182,7 +196,7 @@ template <u32 RANKS> struct Tile {
   }
 
   INLINE bool fold(const u64* factors) {
-    read(own());
+    read_if_plain(own()), read_unless_plain(own());
     if (!receive(peers(), 0)) return false;
     combine(factors);
     EACH(~0u, v[j] = v[row * RANKS])
@@ -205,44 +219,47 @@ template <u32 RANKS> struct Tile {
 
 // The blocks take a share's tiles in turn. The last few have edges, and a block that had only those would
 // wait alone for all of its instructions to be fetched, which adds a third to a call.
-struct TwoShotMover {
+template <u32 RANKS, bool SUMS> struct TwoShotMover {
   typedef Meeting<OneCall> Met;
+  typedef ::Tile<RANKS, SUMS> Tile;
   const TwoShot& two_shot;
   u64* factors;  // By rank.
+  Tile sent;
 
-  INLINE bool multiplies() const { return two_shot.one_shot.reduction.operation == PREMULSUM; }
+  INLINE TwoShotMover(const TwoShot& two_shot, u64* factors) : two_shot(two_shot), factors(factors), sent(first_tile(two_shot)) {}
 
-  template <u32 RANKS> INLINE Tile<RANKS> first_tile(const Met& meeting) const {
+  static INLINE Tile first_tile(const TwoShot& two_shot) {
     const u32 warp = thread_index() / WARP, lane = thread_index() % WARP * 16;
-    const u32 buffer = two_shot.buffers + meeting.turn.buffer * two_shot.buffer_bytes;
-    const u32 at = (warp * grid_blocks() + block_index()) * Tile<RANKS>::BYTES + lane;
-    return Tile<RANKS>{two_shot, two_shot.one_shot, meeting, at, buffer + warp * Tile<RANKS>::BYTES + lane, {}};
+    const u32 at = (warp * grid_blocks() + block_index()) * Tile::BYTES + lane;
+    return Tile{two_shot, two_shot.one_shot, nullptr, at, two_shot.buffers + warp * Tile::BYTES + lane, {}};
   }
 
-  template <u32 RANKS> INLINE bool run_for(const Met& meeting, bool going) const {
+  INLINE Tile in_turn(Tile tile, const Met& meeting) const {
+    tile.meeting = &meeting, tile.buffer += meeting.turn.buffer * two_shot.buffer_bytes;
+    return tile;
+  }
+
+  INLINE void begin() { sent.read_if_plain(sent.peers()); }
+
+  INLINE bool run(const Met& meeting, bool failed) const {
+    const bool multiplies = !SUMS && two_shot.one_shot.reduction.operation == PREMULSUM;
+    bool going = !failed;
+    if (going) meeting.greet(bytes_to(meeting.peer()));
+    if (going && multiplies) meeting.offer_factor(two_shot.one_shot.reduction, factors, WAYS);
 #pragma unroll 1
-    for (Tile<RANKS> tile = first_tile<RANKS>(meeting); going && tile.exists(); tile.advance()) Tile<RANKS>(tile).scatter();
+    for (Tile tile = in_turn(sent, meeting); going && tile.exists();) tile.scatter();
     going = going && meeting.await_greeting();
-    if (multiplies()) going = !any_in_block(!going || !meeting.await_factor(factors));
+    if (multiplies) going = !any_in_block(!going || !meeting.await_factor(factors));
 #pragma unroll 1
-    for (Tile<RANKS> tile = first_tile<RANKS>(meeting); going && tile.exists(); tile.advance()) going = Tile<RANKS>(tile).fold(factors);
+    for (Tile tile = in_turn(first_tile(two_shot), meeting); going && tile.exists(); tile.advance()) going = Tile(tile).fold(factors);
     if (!two_shot.one_shot.receives) return going;
 #if __CUDA_ARCH__ < 700
     // Here a thread that spins keeps the rest of its warp from running, so all must have sent their results.
     going = !any_in_block(!going);
 #endif
 #pragma unroll 1
-    for (Tile<RANKS> tile = first_tile<RANKS>(meeting); going && tile.exists(); tile.advance()) going = Tile<RANKS>(tile).gather();
+    for (Tile tile = in_turn(first_tile(two_shot), meeting); going && tile.exists(); tile.advance()) going = Tile(tile).gather();
     return going;
-  }
-
-  INLINE void begin() const {}
-
-  INLINE bool run(const Met& meeting, bool failed) const {
-    if (!failed) meeting.greet(bytes_to(meeting.peer()));
-    if (!failed && multiplies()) meeting.offer_factor(two_shot.one_shot.reduction, factors, WAYS);
-    const u32 ranks = two_shot.one_shot.context.ranks;
-    return ranks > 4 ? run_for<8>(meeting, !failed) : ranks > 2 ? run_for<4>(meeting, !failed) : run_for<2>(meeting, !failed);
   }
 
   INLINE u32 bytes_to(u32 peer) const { return (1 + (two_shot.one_shot.sends >> peer % WAYS & 1)) * two_shot.one_shot.bytes; }
@@ -260,8 +277,18 @@ struct TwoShotMover {
   }
 };
 
+// Each kind of call has its own straight run of instructions.
+template <bool SUMS> INLINE void run_two_shot(const TwoShot& two_shot, u64* factors) {
+  const OneShot& args = two_shot.one_shot;
+  const Fingerprint call = numbered(args.fingerprint, 0);
+  if (args.context.ranks > 4) meet(TwoShotMover<8, SUMS>(two_shot, factors), args.context, args.endpoints, args.ring, call);
+  else if (args.context.ranks > 2) meet(TwoShotMover<4, SUMS>(two_shot, factors), args.context, args.endpoints, args.ring, call);
+  else meet(TwoShotMover<2, SUMS>(two_shot, factors), args.context, args.endpoints, args.ring, call);
+}
+
 extern "C" __global__ void __launch_bounds__(TWO_SHOT_THREADS, 1) allfold_two_shot(const TwoShot two_shot) {
   __shared__ u64 factors[WAYS];
   const OneShot& args = two_shot.one_shot;
-  meet(TwoShotMover{two_shot, factors}, args.context, args.endpoints, args.ring, numbered(args.fingerprint, 0));
+  if (is_unrolled(shape_of(args, WAYS), args.reduction.data_type, args.reduction.operation)) run_two_shot<true>(two_shot, factors);
+  else run_two_shot<false>(two_shot, factors);
 }
