@@ -277,7 +277,7 @@ def receive_from_any_rank():
         assert RANK > 0 or sorted(sources) == list(range(SIZE))
         sent.wait()
         dist.barrier()
-    # The receive that was posted first gets the first message, though only the second names its source.
+    # The older receive gets the first message, though only the other names its source.
     first, second = values(DEVICE, 4), values(DEVICE, 4)
     works = [dist.irecv(first), dist.irecv(second, LEFT)]
     assert not works[0].is_completed()

@@ -273,7 +273,7 @@ class Operations:
         limit = self._timeout if limit is None or limit < _NO_TIME else limit
         _messages.monitored_barrier(self._runner, limit, wait_all_ranks)
 
-    # Sends and receives. GPUs match a pair's in order, so only those with the usual tag take that way.
+    # Sends and receives. GPUs match a pair's in order, so only those with tag 0 take that way.
 
     @overloaded
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> dist.Work:
