@@ -143,7 +143,7 @@ unsafe fn configure(
     unsafe { raw::record_event(member.communicator()?, event, stream) }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn dispatch(member: Held, call: Call, placement: Placement) -> Result {
     // SAFETY: the C caller keeps the buffers and the stream until the call, or its group, is complete.
     unsafe {

@@ -69,6 +69,7 @@ pub(crate) fn start() -> Result {
 ///
 /// # Safety
 /// The call's buffers and stream are valid until the group has run.
+#[inline(always)]
 pub(crate) unsafe fn add_call(member: Held, call: Call, placement: Placement) -> Result {
     let communicator = member.communicator()?;
     raw::validate(communicator, &call)?;
@@ -177,6 +178,7 @@ pub(crate) unsafe fn simulate_end(info: *mut ncclSimInfo_t) -> Result<Progress> 
     Ok(progress)
 }
 
+#[inline(always)]
 fn with_group<T>(action: impl FnOnce(&mut Group) -> Result<T>) -> Result<T> {
     GROUP.try_with(|group| action(&mut group.borrow_mut())).unwrap_or_else(|_| {
         Err(Error::InvalidUsage("a thread that is exiting cannot queue calls in a group".into()))

@@ -26,15 +26,18 @@ pub(crate) struct Operators(Mutex<Vec<(ncclRedOp_t, DataType, Scalar)>>);
 
 impl Operators {
     /// What `op` means in a call on elements of `data_type`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, op: ncclRedOp_t, data_type: DataType) -> Result<(Operator, Scalar)> {
         if op < ncclNumOps {
             return Ok((Operator::ALL[op as usize], Scalar::UNUSED));
         }
+        Ok((Operator::PreMulSum, self.multiplier(op, data_type)?))
+    }
+
+    #[inline(never)]
+    fn multiplier(&self, op: ncclRedOp_t, data_type: DataType) -> Result<Scalar> {
         match self.list().iter().find(|(code, ..)| *code == op) {
-            Some(&(_, made_for, scalar)) if made_for == data_type => {
-                Ok((Operator::PreMulSum, scalar))
-            }
+            Some(&(_, made_for, scalar)) if made_for == data_type => Ok(scalar),
             Some((_, made_for, _)) => {
                 Err(invalid(format_args!("operator {op} was made for {made_for}, not {data_type}")))
             }

@@ -21,7 +21,7 @@ impl Placement {
 
     /// # Safety
     /// If the communicator has a GPU, the stream is valid.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn of(
         communicator: &Communicator,
         call: &Call,
@@ -51,7 +51,7 @@ impl Placement {
 }
 
 /// Of the arguments that this rank uses, one that the GPU must move and one in pageable memory.
-#[inline]
+#[inline(always)]
 fn arguments(
     communicator: &Communicator,
     call: &Call,
