@@ -35,6 +35,11 @@ pub(crate) fn one_of_each_kernel(rank: &mut Rank) -> Result<()> {
     rank.check(&[Case { count: scaled(2 << 20), ..small }])
 }
 
+/// A size that the two-shot kernel takes, where there is one.
+fn two_shot_bytes(ranks: usize) -> usize {
+    scaled(2200 << 10) / ranks.max(2)
+}
+
 /// Every type and operator in each reducing collective, by each kernel that serves it.
 pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
     let ranks = rank.world.size();
@@ -43,7 +48,7 @@ pub(crate) fn every_reduction(rank: &mut Rank) -> Result<()> {
     }) {
         let kinds = [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter];
         // The last size reaches the plans' kernel in any mode, and is slow to check.
-        let sizes = [4000, scaled(2200 << 10) / ranks.max(2), scaled(17 << 20) / ranks.max(2)];
+        let sizes = [4000, two_shot_bytes(ranks), scaled(17 << 20) / ranks.max(2)];
         let is_tried_large =
             matches!(operator, Operator::Sum | Operator::PreMulSum | Operator::Min);
         let sizes = &sizes[..if is_tried_large { 3 } else { 2 }];
@@ -73,7 +78,8 @@ pub(crate) fn blanks(rank: &mut Rank) -> Result<()> {
     let (ranks, blank) = (rank.world.size(), 0xFFF5_FFA7_u32.to_le_bytes().repeat(9));
     for data_type in DataType::ALL {
         for operator in [Operator::Sum, Operator::Max] {
-            let case = Case { data_type, operator, ..Case::sum(300_000 / data_type.size() + 1) };
+            let count = two_shot_bytes(ranks) / data_type.size() + 1;
+            let case = Case { data_type, operator, ..Case::sum(count) };
             let mut image = rank.image(&[case]);
             let input = image.calls(0).next().context("there is a call")?.input.addr();
             let input = &mut image.bytes[input..][..case.count * data_type.size()];
@@ -132,6 +138,8 @@ pub(crate) fn scans_and_uneven_calls(rank: &mut Rank) -> Result<()> {
             rank.check(&cases[cases.len() - 1..])?;
         }
     }
+    // The order of folding shows only in floats, which the draws above may lack.
+    cases.push(Case { kind: Kind::UnevenReduceScatter, ..Case::sum(3000) });
     cases.push(Case { kind: Kind::Scan, operator: Operator::Avg, ..Case::sum(3000) });
     let (image, expected) = rank.prepare(&cases)?;
     let stream = rank.arena.stream.clone();
