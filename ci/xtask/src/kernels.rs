@@ -15,7 +15,8 @@ use crate::matrix::Cuda;
 const FOLDER: &str = "lib/cuda/kernels";
 const SOURCE: &str = "lib/cuda/kernels/kernels.cu";
 const BASELINE: &str = "lib/cuda/kernels/baseline.ptx";
-const CHECKED_SM: u32 = 90;
+/// An old GPU, on which kernels spill most, and a new one.
+const CHECKED_SMS: [u32; 2] = [60, 90];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -60,7 +61,8 @@ pub(crate) fn write_baseline(checkout: &Checkout) -> Result<()> {
     let output = scratch.path().join("baseline.ptx");
     compile(checkout, &checkout.toolchain(&cuda.compiler)?, cuda.sm[0], Some(cuda), &output)?;
     // Drivers make machine code of it, whose stacks must be checked.
-    assemble(checkout, &checkout.toolchain(&cuda.assembler)?, CHECKED_SM, &output)?;
+    let assembler = checkout.toolchain(&cuda.assembler)?;
+    CHECKED_SMS.into_iter().try_for_each(|sm| assemble(checkout, &assembler, sm, &output))?;
     // The compiler's comments are a quarter of the text.
     let is_code = |line: &&str| !line.trim_start().starts_with("//");
     let ptx: String = shell.read_file(output)?.split_inclusive('\n').filter(is_code).collect();

@@ -8,7 +8,8 @@
 // Partial results lie only in slots and scratch. So they are aligned, and have room for a last vector in full.
 
 struct GeneralFold {
-  static const u32 VECTORS = 4, RUN = 4;
+  // For older GPUs, longer runs would spill more than the stack has room for.
+  static const u32 VECTORS = 4, RUN = __CUDA_ARCH__ >= 700 ? 4 : 2;
   typedef Vector Values[VECTORS];
 
   const Entry* task;
@@ -94,6 +95,7 @@ struct GeneralFold {
 
     template <class Operator> INLINE void operator()(Operator op) const {
       join_two(op, 0, 1);
+      if (RUN == 2) return;
       if (count > 3) join_two(op, 2, 3);
       if (count > 2) join_two(op, 0, 2);
     }
