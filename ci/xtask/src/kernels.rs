@@ -62,7 +62,9 @@ pub(crate) fn write_baseline(checkout: &Checkout) -> Result<()> {
     compile(checkout, &checkout.toolchain(&cuda.compiler)?, cuda.sm[0], Some(cuda), &output)?;
     // Drivers make machine code of it, whose stacks must be checked.
     let assembler = checkout.toolchain(&cuda.assembler)?;
-    CHECKED_SMS.into_iter().try_for_each(|sm| assemble(checkout, &assembler, sm, &output))?;
+    CHECKED_SMS
+        .into_iter()
+        .try_for_each(|sm| assemble_to_ship(checkout, &assembler, sm, &output))?;
     // The compiler's comments are a quarter of the text.
     let is_code = |line: &&str| !line.trim_start().starts_with("//");
     let ptx: String = shell.read_file(output)?.split_inclusive('\n').filter(is_code).collect();
@@ -100,7 +102,13 @@ fn build_row(checkout: &Checkout, name: &str, cuda: &Cuda) -> Result<PathBuf> {
             compile(checkout, &checkout.toolchain(&cuda.compiler)?, cuda.sm[0], Some(cuda), &ptx)?;
             let assembler = checkout.toolchain(&cuda.assembler)?;
             let architectures = checkout.matrix.assembled(cuda)?;
-            architectures.into_iter().try_for_each(|sm| assemble(checkout, &assembler, sm, &ptx))
+            // The other rows only show that the source compiles. CUDA 9.2's compiler copies a
+            // kernel's argument to its stack.
+            let is_shipped = name == checkout.matrix.release.baseline;
+            architectures.into_iter().try_for_each(|sm| match is_shipped {
+                true => assemble_to_ship(checkout, &assembler, sm, &ptx),
+                false => assemble(checkout, &assembler, sm, &ptx).map(drop),
+            })
         },
     )
 }
@@ -119,7 +127,7 @@ pub(crate) fn build_release(checkout: &Checkout, compilers: Option<&Path>) -> Re
                 let toolchain = compilers.map_or_else(installed, |all| Ok(all.join(name)))?;
                 let ptx = folder.join(format!("sm_{sm}.ptx"));
                 compile(checkout, &toolchain, sm, None, &ptx)?;
-                assemble(checkout, &toolchain, sm, &ptx)
+                assemble_to_ship(checkout, &toolchain, sm, &ptx)
             };
             let jobs = cubins.iter().flat_map(|(name, all)| all.iter().map(move |&sm| (name, sm)));
             thread::scope(|scope| {
@@ -185,7 +193,13 @@ fn compile(
     .run()?)
 }
 
-fn assemble(checkout: &Checkout, toolchain: &Path, sm: u32, ptx: &Path) -> Result<()> {
+fn assemble_to_ship(checkout: &Checkout, toolchain: &Path, sm: u32, ptx: &Path) -> Result<()> {
+    check_stacks(&assemble(checkout, toolchain, sm, ptx)?)
+        .with_context(|| format!("the kernels for sm_{sm}"))
+}
+
+/// Gives the assembler's report.
+fn assemble(checkout: &Checkout, toolchain: &Path, sm: u32, ptx: &Path) -> Result<String> {
     eprintln!("assembling them for sm_{sm} with {}", toolchain.display());
     let (shell, ptxas, sm) = (checkout.shell()?, toolchain.join("bin/ptxas"), sm.to_string());
     // ptxas may record its command line in the output, so it gets no absolute path.
@@ -199,7 +213,7 @@ fn assemble(checkout: &Checkout, toolchain: &Path, sm: u32, ptx: &Path) -> Resul
             .output()?;
     let text = String::from_utf8_lossy(&report.stderr);
     ensure!(report.status.success(), "{} failed:\n{text}", ptxas.display());
-    check_stacks(&text).with_context(|| format!("the kernels for sm_{sm}"))
+    Ok(text.into_owned())
 }
 
 /// To give a kernel more stack, the driver waits for all others, which may be waiting for that one.
