@@ -6,13 +6,13 @@ INLINE u64 count_of(Block block) { return block.size & ~0ull >> 16; }
 struct NoBlocks {
   INLINE bool is_uneven() const { return false; }
   INLINE Block at(u32) const { return Block(); }
-  INLINE Block kept() const { return Block(); }
+  INLINE Block kept(u32 = 0) const { return Block(); }
   INLINE void keep(u32) const {}
 };
 
 struct ListedBlocks {
   const GeneralCollective& args;
-  Block& own;  // That of the operand which this thread minds. In shared memory, since a table is in the host's.
+  Block* minded;  // By thread, that of its operand. In shared memory, since a table is in the host's.
 
   INLINE bool is_uneven() const { return args.collective.context.flags & UNEVEN; }
 
@@ -27,6 +27,6 @@ struct ListedBlocks {
     return block;
   }
 
-  INLINE Block kept() const { return own; }
-  INLINE void keep(u32 index) const { own = at(index); }
+  INLINE Block kept(u32 thread = thread_index()) const { return minded[thread]; }
+  INLINE void keep(u32 index) const { minded[thread_index()] = at(index); }
 };

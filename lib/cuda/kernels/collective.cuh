@@ -2,8 +2,8 @@
 //
 // Each team is a channel with queues of its own, and takes every `channels`-th round, so teams never
 // wait for each other and one's waits overlap another's work. For each batch of the plan, one thread
-// per operand finds its bytes and waits for its message or for room; the team moves the bytes; and
-// the same threads post and release.
+// per operand finds its bytes and waits for its message or for room; the team moves the bytes; and the
+// same threads release. The threads at the team's other end fence and post, while those prepare the next batch.
 
 // The operand that one thread minds in a batch.
 struct Charge {
@@ -12,6 +12,29 @@ struct Charge {
 
   INLINE bool is_message() const { return op.place == PLACE_PEER; }
 };
+
+// A message that is ready to be posted. It is copied from its charge, whose own thread moves on meanwhile.
+struct Outgoing {
+  Queue queue;
+  Fingerprint stamp;
+  u64 data;  // Its address, if the receiver needs that, and its skew.
+  u32 bytes, peer;
+  bool exists, needs_fence;
+
+  // Call after a barrier that has gathered the team's stores. A fence orders them only before its own thread's later stores.
+  INLINE void post(const Context& context) {
+    if (needs_fence) fence_release();
+    queue.post(stamp, data, bytes);
+    queue.ring_doorbell(context, peer);
+    count_sent(context, peer, bytes);
+  }
+};
+
+// Where the peer will read this team's zero-copy message on a track.
+INLINE u64& zero_copy_to(u32 peer, u32 track) {
+  __shared__ u64 addresses[BLOCK_TEAMS][WAYS][2];
+  return addresses[thread_index() / TEAM_THREADS][peer][track];
+}
 
 // Only the flat fold multiplies the peers' inputs. With the others, each rank multiplies its own before it sends them.
 template <class Fold> INLINE u64* shared_factors(const Reduction&) { return 0; }
@@ -43,10 +66,10 @@ template <class Fold, class Blocks> struct Channel {
     return round < rounds && (!blocks.is_uneven() || base_of(listed, round) <= count_of(listed) - (count_of(listed) != 0));
   }
 
-  // What this thread's messages carry: in an uneven call, as the Rust side's Fingerprint::of_block.
-  INLINE Fingerprint stamp() const {
+  // What a thread's messages carry: in an uneven call, as the Rust side's Fingerprint::of_block.
+  INLINE Fingerprint stamp(u32 thread = thread_index()) const {
     Fingerprint stamp = call;
-    if (blocks.is_uneven()) stamp.x |= u32(count_of(blocks.kept())), stamp.y |= u32(count_of(blocks.kept()) >> 32) | OF_BLOCK;
+    if (blocks.is_uneven()) stamp.x |= u32(count_of(blocks.kept(thread))), stamp.y |= u32(count_of(blocks.kept(thread)) >> 32) | OF_BLOCK;
     return stamp;
   }
 
@@ -192,12 +215,33 @@ template <class Fold, class Blocks> struct Channel {
     // In place of an address, a header may hold the skew.
     if (zero_copy < 16) entry.address += op.writes ? pad(op, entry) : (pad(op, entry), zero_copy), zero_copy = 0;
     else if (!op.writes) entry.address = zero_copy;
-    else entry.address = 0, zero_copy += op.zero_copy_place - 1 == PLACE_MULTICAST_BUFFER ? pad(op, entry) : 0;
+    else entry.address = 0, zero_copy_to(op.index, op.track) = zero_copy + (op.zero_copy_place - 1 == PLACE_MULTICAST_BUFFER ? pad(op, entry) : 0);
     return ready;
   }
 
   // Whether a send is over before the last iteration, in which the wait for its delivery then overlaps the others.
   INLINE bool is_drained_early(const Operand& op) const { return (args.context.flags & PROXIED) && op.writes && op.lag < args.lag; }
+
+  // The message that this thread posts. Call it before the barrier that ends the batch.
+  INLINE Outgoing outgoing(u32 operands, u32 iteration) const {
+    const u32 minder = thread_index() ^ (TEAM_THREADS - 1);
+    const Charge& sent = (&charge)[i32(minder - thread_index())];
+    const Operand& op = sent.op;
+    if (minder % TEAM_THREADS >= operands || !sent.is_message() || !op.writes || !has_round(blocks.kept(minder), iteration - op.lag)) return Outgoing();
+    const Entry entry = team.entries[minder % TEAM_THREADS];
+    const u64 zero_copy = entry.address ? 0 : zero_copy_to(op.index, op.track);
+    // Input that a peer reads directly was written before this kernel began.
+    const bool is_unwritten = zero_copy && op.zero_copy_place - 1 == PLACE_INPUT && !shared_factors<Fold>(args.reduction);
+    return Outgoing{sent.queue, stamp(minder), zero_copy | (sent.queue.is_proxied() ? entry.address : entry.address % 16), entry.bytes, op.index, true, !is_unwritten};
+  }
+
+  // Whether a sender that was read directly may have spoilt its bytes meanwhile. If so, this waits to be told to stop.
+  INLINE bool is_revoked() const {
+    if (!load32(charge.queue.endpoint.inbox + MAILBOX_REVOKED)) return false;
+    // The sender may only have left, which fails this rank once the host sees it waited for.
+    for (SpinWait spin_wait; !spin_wait.is_stopped(args.context, charge.op.index, SEQUENCE_COLLECTIVE, call);) {}
+    return true;
+  }
 
   // False if told to stop.
   INLINE bool run_batch(u32 operands, u32 iteration) const {
@@ -207,6 +251,7 @@ template <class Fold, class Blocks> struct Channel {
     u64 zero_copy = 0;
     const bool drains = team.member < operands && iteration + 1 == end_iteration() && charge.is_message() && is_drained_early(op) && charge.queue.is_proxied();
     bool stopped = (active || drains) && !prepare(drains ? 0 : iteration - op.lag, !drains, entry, zero_copy);
+    const bool reads_peer = zero_copy && !op.writes && !(args.context.flags & PROXIED);
     if (drains) entry = Entry();
     if (team.member < operands) {
       entry.sources = op.sources, entry.destinations = op.destinations, entry.level = op.level;
@@ -216,19 +261,12 @@ template <class Fold, class Blocks> struct Channel {
     if (team.any(stopped)) return false;
     if (iteration + 1 == end_iteration()) admit_next_kernel();
     work(operands, !team.any(!is_whole(entry)), Tag<Fold>());
-    // Input that a peer reads directly was written before this kernel began, and needs no fence.
-    const bool is_unwritten = zero_copy && op.zero_copy_place - 1 == PLACE_INPUT && !shared_factors<Fold>(args.reduction);
-    team.publish(active && charge.is_message() && op.writes && !is_unwritten);
-    stopped = zero_copy && !op.writes && !(args.context.flags & PROXIED) && load32(charge.queue.endpoint.inbox + MAILBOX_REVOKED) != 0;
-    // The sender may only have left, which fails this rank once the host sees it waited for.
-    for (SpinWait spin_wait; stopped && !spin_wait.is_stopped(args.context, op.index, SEQUENCE_COLLECTIVE, call);) {}
-    if (team.any(stopped)) return false;
+    Outgoing message = outgoing(operands, iteration);
+    if (team.any(reads_peer) && team.any(reads_peer && is_revoked())) return false;
+    if (message.exists) message.post(args.context);
     if (active && charge.is_message()) {
-      entry = team.entries[team.member];
-      if (charge.queue.is_proxied()) zero_copy = entry.address;
-      if (op.writes) charge.queue.post(stamp(), zero_copy | entry.address % 16, entry.bytes), count_sent(args.context, op.index, entry.bytes);
-      else charge.queue.release();
-      charge.queue.ring_doorbell(args.context, op.index);
+      if (op.writes) charge.queue.messages++;
+      else charge.queue.release(), charge.queue.ring_doorbell(args.context, op.index);
       Queue::counters(args.context, op.index, queue_of(op), op.writes)->messages = charge.queue.messages;
     }
     return true;
@@ -337,6 +375,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allf
 extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_flat_collective(const FlatCollective args) { run_plan<FlatFold>(args.collective, NoBlocks()); }
 extern "C" __global__ void __launch_bounds__(BLOCK_TEAMS * TEAM_THREADS, 1) allfold_general_collective(const GeneralCollective args) {
   __shared__ Block kept[BLOCK_TEAMS * TEAM_THREADS];
-  const ListedBlocks blocks = {args, kept[thread_index()]};
+  const ListedBlocks blocks = {args, kept};
   run_plan<GeneralFold>(args.collective, blocks);
 }

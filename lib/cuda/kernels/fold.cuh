@@ -8,7 +8,7 @@ struct Shape {
 
   // Dividing by a power of two and multiplying by its inverse give the same bits.
   INLINE bool scales_exactly() const { return (divisor & (divisor - 1)) == 0; }
-  INLINE float factor() const { return divisor ? from_bits(0x7F000000u - bits_of(float(divisor))) : 1.0f; }
+  INLINE float factor() const { return from_bits(0x7F000000u - bits_of(float(divisor ? divisor : 1))); }
 };
 
 // Any type and operator, in loops over partial results that lie in memory. A word of elements widens to one, two or four words of those.
@@ -61,23 +61,23 @@ OUTLINE void fold_level(Level level, u32 type, u32 operation) { with_operator(ty
 
 // What training spends its time on, sums and averages of three float types, stays in registers.
 template <class Format, u32 WORDS> INLINE void sum_unrolled(u64 (&words)[WORDS], Shape shape) {
-  u64 results[WORDS / 2] = {};
+  u32 sums[WORDS / 2][4] = {};
 #pragma unroll
-  for (u32 shift = 0; shift < 64; shift += 8 * Format::SIZE) {
+  for (u32 element = 0; element < 8 / Format::SIZE; element++) {
     float values[WORDS];
 #pragma unroll
-    for (u32 j = 0; j < WORDS; j++) values[j] = Format::widen(words[j] >> shift);
+    for (u32 j = 0; j < WORDS; j++) values[j] = Format::widen(words[j] >> 8 * Format::SIZE * element);
 #pragma unroll
     for (u32 level = 0; 2u << level <= WORDS; level++)
 #pragma unroll
       for (u32 j = 0; j < WORDS; j += 2 << level)
         if (2u << level <= shape.ways && (j + (1 << level)) % shape.ways < shape.sources) values[j] = add(values[j], values[j + (1 << level)]);
 #pragma unroll
-    for (u32 j = 0; j < WORDS; j += 2)
-      if (j % shape.ways == 0) results[j / 2] |= Format::narrow(multiply(values[j], shape.factor())) << shift;
+    for (u32 j = 0; j < WORDS; j += 2) sums[j / 2][element] = bits_of(multiply(values[j], shape.factor()));
   }
 #pragma unroll
-  for (u32 j = 0; j < WORDS; j += 2) words[j] = results[j / 2];
+  for (u32 j = 0; j < WORDS; j += 2)
+    if (j % shape.ways == 0) words[j] = narrow_word(Format(), Vector{sums[j / 2][0], sums[j / 2][1], sums[j / 2][2], sums[j / 2][3]});
 }
 
 template <u32 WORDS> INLINE void sum_unrolled(u64 (&words)[WORDS], Shape shape, u32 type) {

@@ -54,15 +54,7 @@ INLINE u32 round_off(u32 bits, u32 dropped) { return (bits + (1u << (dropped - 1
 struct Bfloat16 {
   static const u32 SIZE = 2;
   static INLINE float widen(u64 bits) { return from_bits(u32(bits) << 16); }
-  static INLINE u64 narrow(float value) {
-#if __CUDA_ARCH__ >= 800
-    u16 bits;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
-#else
-    return value != value ? 0x7FFF : round_off(bits_of(value), 16);
-#endif
-  }
+  static INLINE u64 narrow(float value) { return value != value ? 0x7FFF : round_off(bits_of(value), 16); }
 };
 
 template <u32 MANTISSA, u32 BIAS, u32 LARGEST> struct Float8 {
@@ -96,6 +88,24 @@ template <class Format> INLINE u64 narrow_four(Format, Vector v) {
   const u32 step = 8 * Format::SIZE;
   return Format::narrow(from_bits(v.x)) | Format::narrow(from_bits(v.y)) << step | Format::narrow(from_bits(v.z)) << 2 * step | Format::narrow(from_bits(v.w)) << 3 * step;
 }
+
+#if __CUDA_ARCH__ >= 800
+// From sm_80 on, one instruction rounds two floats to 16 bits, and makes any NaN 0x7FFF.
+#define NARROW_FOUR(Format, pair)                                                                  \
+  INLINE u64 narrow_four(Format, Vector v) {                                                       \
+    u32 low, high;                                                                                 \
+    asm("cvt.rn." pair ".f32 %0, %1, %2;" : "=r"(low) : "f"(from_bits(v.y)), "f"(from_bits(v.x)));  \
+    asm("cvt.rn." pair ".f32 %0, %1, %2;" : "=r"(high) : "f"(from_bits(v.w)), "f"(from_bits(v.z))); \
+    return join(low, high);                                                                        \
+  }
+NARROW_FOUR(Float16, "f16x2")
+NARROW_FOUR(Bfloat16, "bf16x2")
+#undef NARROW_FOUR
+#endif
+
+// The word of elements that the first two or four floats give.
+template <class Format> INLINE u64 narrow_word(Format format, Vector v) { return narrow_four(format, v); }
+INLINE u64 narrow_word(Float32, Vector v) { return Float32::narrow(from_bits(v.x)) | Float32::narrow(from_bits(v.y)) << 32; }
 
 #if __CUDA_ARCH__ >= 900
 // From sm_90 on, one instruction converts two 8-bit floats.

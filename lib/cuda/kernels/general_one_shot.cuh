@@ -133,11 +133,11 @@ struct GeneralMover {
   template <class Met> INLINE bool run(const Met& meeting, bool failed) const {
     const bool multiplies = call.operation == PREMULSUM, works = thread_index() < workers();
     if (!failed) {
-      meeting.greet(bytes_to(meeting.peer()));
+      meeting.greet();
       if (multiplies) meeting.offer_factor(Reduction{args.scalar, args.scalar_at, call.data_type, PREMULSUM}, stage.factors, args.context.ranks);
       const Items sent = items_of(meeting.part, call.sends);
       if (works) sent.count() <= workers() ? send<1>(meeting, sent) : send<MOST_DEPTH>(meeting, sent);
-      failed = !meeting.await_greeting() || (multiplies && !meeting.await_factor(stage.factors));
+      failed = !meeting.await_greeting(bytes_to(meeting.peer())) || (multiplies && !meeting.await_factor(stage.factors));
     }
     Items items = items_of(meeting.part, call.receives);
     u32 left = items.words;

@@ -56,7 +56,7 @@ struct OneCall {
   }
 
   // What need not be done sooner, and now overlaps the wait for the peers.
-  INLINE void after_greeting(const Context& context, Ring ring, Turn turn, u32 number) const {
+  INLINE void after_sending(const Context& context, Ring ring, Turn turn, u32 number) const {
     if (block_index() != 0) return;
     if (records()) start() = now(), store32(FIELD(State, context.state, meeting_calls[0]), number);
     turn.after(grid_blocks(), ring).store_for_absent_blocks(context, ring);
@@ -80,13 +80,10 @@ template <class Company> struct Meeting {
 
   // The block's last threads greet the peers, one each.
   INLINE u32 peer() const { return block_threads() - 1 - thread_index(); }
-  INLINE bool greets() const { return peer() < context.ranks && peer() != context.rank; }
+  INLINE bool greets() const { return u32(peer() < context.ranks) & u32(peer() != context.rank); }
 
-  INLINE void greet(u32 bytes_to_peer) const {
-    if (peer() >= (context.ranks + WARP - 1) / WARP * WARP) return;
+  INLINE void greet() const {
     if (greets()) store_fingerprint(endpoints[peer()].outbox + buffer(), call, flag());
-    if (greets() && part == 0) count_sent(context, peer(), bytes_to_peer);
-    company.after_greeting(context, ring, turn, call.z);
   }
 
   // Call after each poll that found nothing from `awaited`.
@@ -96,9 +93,12 @@ template <class Company> struct Meeting {
     return spin_wait.is_stopped(context, awaited, SEQUENCE_COLLECTIVE, published);
   }
 
-  // Compares calls, and in the first part their numbers too; false if told to stop.
-  INLINE bool await_greeting() const {
+  // Call once all is sent. Compares calls, and in the first part their numbers too; false if told to stop.
+  INLINE bool await_greeting(u32 bytes_to_peer) const {
+    if (peer() >= (context.ranks + WARP - 1) / WARP * WARP) return true;
+    company.after_sending(context, ring, turn, call.z);
     if (!greets()) return true;
+    if (part == 0) count_sent(context, peer(), bytes_to_peer);
     SpinWait spin_wait;
     Fingerprint theirs;
     while (!load_fingerprint(endpoints[peer()].inbox + buffer(), flag(), theirs))

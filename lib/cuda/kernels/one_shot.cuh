@@ -29,7 +29,7 @@ INLINE void write_word(u64 block, u32 bytes, u32 offset, u64 word) {
   else store_bytes(address, least(8u, bytes - offset), word);
 }
 
-struct OneShotMover {
+template <u32 RANKS, u32 DEPTH> struct OneShotMover {
   typedef Meeting<OneCall> Met;
   const OneShot& args;
   u64 first_word;  // Of those that this thread sends.
@@ -37,7 +37,6 @@ struct OneShotMover {
   // The bytes of each block of the buffers that this thread block moves.
   INLINE u32 start() const { return 8 * block_index() * args.block_words; }
   INLINE u32 end() const { return least(args.bytes, start() + 8 * args.block_words); }
-  INLINE bool is_shallow() const { return args.block_words <= block_threads(); }
 
   // Runs its arguments for DEPTH words of each of RANKS ranks. Two ranks both put themselves first,
   // which saves registers and changes no result, since a sum commutes.
@@ -52,7 +51,7 @@ struct OneShotMover {
     __VA_ARGS__;                                                                                         \
   }
 
-  template <u32 RANKS, u32 DEPTH> INLINE void send(const Met& meeting, u64 (&words)[WAYS], bool failed) const {
+  INLINE void send(const Met& meeting, u64 (&words)[RANKS * DEPTH], bool failed) const {
     EACH(words[j] = j == 0 ? first_word : slot > 0 && !args.input_stride ? words[j - slot]
                     : exists && args.sends && rank < args.context.ranks ? read_word(args.input + rank * args.input_stride, args.bytes, offset) : 0)
     EACH(if (exists && is_peer && !failed && (args.sends >> rank & 1))
@@ -60,7 +59,7 @@ struct OneShotMover {
   }
 
   // False if told to stop.
-  template <u32 RANKS, u32 DEPTH> INLINE bool receive(const Met& meeting, const u64 (&own)[WAYS]) const {
+  INLINE bool receive(const Met& meeting, const u64 (&own)[RANKS * DEPTH]) const {
     u64 words[RANKS * DEPTH];
     u32 missing = 0;
     EACH(words[j] = own[j], missing |= u32(exists && is_peer && (args.receives >> rank & 1)) << j)
@@ -77,24 +76,19 @@ struct OneShotMover {
     return true;
   }
 
-#define SPECIALISED(method, ...)                                                                         \
-  (args.context.ranks > 4 ? method<8, 1>(__VA_ARGS__)                                                    \
-   : args.context.ranks > 2 ? (is_shallow() ? method<4, 1>(__VA_ARGS__) : method<4, 2>(__VA_ARGS__))     \
-   : is_shallow() ? method<2, 1>(__VA_ARGS__) : method<2, 4>(__VA_ARGS__))
-
   INLINE void begin() {
-    const u32 offset = start() + 8 * thread_index(), rank = args.context.ranks <= 2 ? args.context.rank : 0;
+    const u32 offset = start() + 8 * thread_index(), rank = RANKS == 2 ? args.context.rank : 0;
     if (offset < end() && args.sends) first_word = read_word(args.input + rank * args.input_stride, args.bytes, offset);
   }
 
   // The warp that greets has data to move only in a full block.
   INLINE bool run(const Met& meeting, bool failed) const {
     const bool moves = thread_index() < args.block_words;
-    u64 words[WAYS] = {};
-    if (!failed) meeting.greet(bytes_to(meeting.peer()));
-    if (moves) SPECIALISED(send, meeting, words, failed);
-    if (failed || !meeting.await_greeting()) return false;
-    return !moves || SPECIALISED(receive, meeting, words);
+    u64 words[RANKS * DEPTH] = {};
+    if (!failed) meeting.greet();
+    if (moves) send(meeting, words, failed);
+    if (failed || !meeting.await_greeting(bytes_to(meeting.peer()))) return false;
+    return !moves || receive(meeting, words);
   }
 
   INLINE u32 bytes_to(u32 peer) const { return (args.sends >> peer % WAYS & 1) * args.bytes; }
@@ -108,8 +102,15 @@ struct OneShotMover {
 };
 
 #undef EACH
-#undef SPECIALISED
 
+template <u32 RANKS, u32 DEPTH> INLINE void run_one_shot(const OneShot& args) {
+  meet(OneShotMover<RANKS, DEPTH>{args, 0}, args.context, args.endpoints, args.ring, numbered(args.fingerprint, 0));
+}
+
+// Each kind of call has its own straight run of instructions, and jumps there while the kernel before still runs.
 extern "C" __global__ void __launch_bounds__(ONE_SHOT_THREADS, 1) allfold_one_shot(const OneShot args) {
-  meet(OneShotMover{args, 0}, args.context, args.endpoints, args.ring, numbered(args.fingerprint, 0));
+  const bool is_shallow = args.block_words <= block_threads();
+  if (args.context.ranks > 4) run_one_shot<8, 1>(args);
+  else if (args.context.ranks > 2) is_shallow ? run_one_shot<4, 1>(args) : run_one_shot<4, 2>(args);
+  else is_shallow ? run_one_shot<2, 1>(args) : run_one_shot<2, 4>(args);
 }

@@ -17,7 +17,7 @@ struct ManyCalls {
 
   // The peers may have more kernels to start, which need the room.
   INLINE void note_greeting() const {}
-  INLINE void after_greeting(const Context&, Ring, Turn, u32) const {}
+  INLINE void after_sending(const Context&, Ring, Turn, u32) const {}
 };
 
 struct Group {

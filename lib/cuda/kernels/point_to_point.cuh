@@ -54,8 +54,9 @@ template <class List> struct Item {
   INLINE bool awaits_data() const { return !is_done() && !sends; }
   INLINE u32 bytes() const { return u32(least(u64(operation.chunk), operation.bytes - at)); }
 
-  // Both ends know this once the message is ready.
-  INLINE bool is_short() const { return args.packets && bytes() <= SHORT_MESSAGE_BYTES && !twin && !overflow.ring && !queue.is_proxied(); }
+  // Both ends know these once the message is ready.
+  INLINE bool is_in_its_slot() const { return !overflow.ring && !queue.is_proxied(); }
+  INLINE bool is_short() const { return args.packets && bytes() <= SHORT_MESSAGE_BYTES && !twin && is_in_its_slot(); }
 
   INLINE Fingerprint call() const {
     const Fingerprint call = {u32(operation.bytes), u32(operation.bytes >> 32) | args.kind, number, 0};
@@ -210,12 +211,22 @@ template <class List> INLINE void run_point_to_point(const PointToPointGroup& ar
   bool failed, is_ending;
 #pragma unroll 1
   do {
-    bool ready = false, stopped = false;
-    // A team with one item has nothing else to do, and waits without its barriers.
-    while (!item.is_done() && !(ready = item.is_ready()) && !(stopped = had_failed || item.is_stopped()) && items == 1) {}
-    if (minds) item.describe(team, ready);
+    bool ready = false, stopped = false, is_last = item.is_done();
+    if (!is_last) {
+      // A team with one item has nothing else to do, and waits without its barriers. The copy is described meanwhile.
+      bool is_described = false;
+#pragma unroll 1
+      do {
+        ready = item.is_ready();
+        if (is_described && item.is_in_its_slot()) continue;
+        item.describe(team, true);
+        is_last = item.is_at_its_end(), is_described = item.is_in_its_slot();
+      } while (!ready && !(stopped = had_failed || item.is_stopped()) && items == 1);
+      is_last &= ready;
+    }
+    if (minds && !ready) item.describe(team, false);
     stopped |= had_failed;
-    is_ending = !team.any(stopped || !(item.is_done() || (ready && item.is_at_its_end())));
+    is_ending = !team.any(stopped || !is_last);
     if ((failed = !is_ending && team.any(stopped))) break;
     // The next kernel takes room, which is there only once no team of the block will wait again.
     const bool tells = is_ending && team.member == TEAM_THREADS - 1 && !(args.context.flags & PROXIED);

@@ -61,13 +61,6 @@ struct Team {
   }
 
   INLINE bool any(bool yes) const { return any_at_barrier(barrier, TEAM_THREADS, yes); }
-
-  // Waits for the team's stores. A fence orders them only before its own thread's later stores, so each
-  // thread that is to post makes one.
-  INLINE void publish(bool posts) const {
-    any(false);
-    if (posts) fence_release();
-  }
 };
 
 INLINE bool is_whole(const Entry& entry) { return (u32(entry.address) | entry.bytes) % 16 == 0; }

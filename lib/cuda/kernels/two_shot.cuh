@@ -41,7 +41,7 @@ template <u32 RANKS, bool SUMS> struct Tile {
   static const u32 VOUCHER_POLLS = 32;  // Peers that keep up are never waited for this long.
   const TwoShot& two_shot;
   const OneShot& args;
-  const Meeting<OneCall>* meeting;  // Reading needs none.
+  const Meeting<OneCall>& meeting;
   u32 at;      // In a share.
   u32 buffer;  // In a mailbox.
   Vector v[WAYS];
@@ -68,13 +68,11 @@ template <u32 RANKS, bool SUMS> struct Tile {
 
   INLINE u32 in_input(u32 rank, u32 down) const { return rank * args.input_stride + at + down; }
 
-  // Each tile is read by one of these two.
-  INLINE void read_if_plain(u32 ranks) {
-    if (ends_within(two_shot.plain_input)) { EACH(ranks, v[j] = load128_cached(args.input + in_input(rank, 0) + down)) }
-  }
-
-  INLINE void read_unless_plain(u32 ranks) {
-    if (ends_within(two_shot.plain_input)) return;
+  INLINE void read(u32 ranks) {
+    if (ends_within(two_shot.plain_input)) {
+      EACH(ranks, v[j] = load128_cached(args.input + in_input(rank, 0) + down))
+      return;
+    }
     // A misaligned load reads up to 15 bytes past its vector.
     const bool aligned = (u32(args.input) | args.input_stride) % 16 == 0;
     const u32 whole = two_shot.input_bytes - (aligned ? 15 : 31);
@@ -126,7 +124,7 @@ template <u32 RANKS, bool SUMS> struct Tile {
     fence_release();
 #pragma unroll 1
     for (u32 rank = 0; rank < RANKS; rank++)
-      if (ranks >> rank & 1) store128(args.endpoints[rank].outbox + voucher_at(*meeting, hop), packet(at, 0, meeting->flag()));
+      if (ranks >> rank & 1) store128(args.endpoints[rank].outbox + voucher_at(meeting, hop), packet(at, 0, meeting.flag()));
   }
 
   // Those of `ranks` whose data the next loads will see, whatever it looks like.
@@ -135,8 +133,8 @@ template <u32 RANKS, bool SUMS> struct Tile {
 #pragma unroll 1
     for (u32 rank = 0; rank < RANKS; rank++) {
       if (!(ranks >> rank & 1)) continue;
-      const Vector voucher = load128(args.endpoints[rank].inbox + voucher_at(*meeting, hop));
-      found |= u32(has_arrived(voucher, meeting->flag()) && voucher.x >= at) << rank;
+      const Vector voucher = load128(args.endpoints[rank].inbox + voucher_at(meeting, hop));
+      found |= u32(has_arrived(voucher, meeting.flag()) && voucher.x >= at) << rank;
     }
     if (found) fence_release();  // Pairs with the one in `send`.
     return found;
@@ -160,7 +158,7 @@ template <u32 RANKS, bool SUMS> struct Tile {
         spin_wait.polls++;
         continue;
       }
-      if (meeting->is_stopped(spin_wait, highest_bit(missing))) return false;
+      if (meeting.is_stopped(spin_wait, highest_bit(missing))) return false;
       if (!SUMS) vouched = vouching(missing, hop);
     }
     spin_wait.end();
@@ -170,13 +168,7 @@ template <u32 RANKS, bool SUMS> struct Tile {
   // The kernel's end orders this before the next meeting, and so before the peers' next use of the buffer.
   INLINE void blank(u32 ranks) const { EACH(ranks, store128_plain(args.endpoints[rank].inbox + buffer + down, Vector{BLANK, BLANK, BLANK, BLANK})) }
 
-  // Takes a tile that has had `read_if_plain`, and leaves the next one so.
-  INLINE void scatter() {
-    read_unless_plain(peers());
-    send(peers(), 0);
-    advance();
-    read_if_plain(peers());
-  }
+  INLINE void scatter() { read(peers()), send(peers(), 0); }
 
   // Leaves each row's result in its first vector.
   INLINE void combine(const u64* factors) {
@@ -196,7 +188,7 @@ template <u32 RANKS, bool SUMS> struct Tile {
   }
 
   INLINE bool fold(const u64* factors) {
-    read_if_plain(own()), read_unless_plain(own());
+    read(own());
     if (!receive(peers(), 0)) return false;
     combine(factors);
     EACH(~0u, v[j] = v[row * RANKS])
@@ -224,41 +216,34 @@ template <u32 RANKS, bool SUMS> struct TwoShotMover {
   typedef ::Tile<RANKS, SUMS> Tile;
   const TwoShot& two_shot;
   u64* factors;  // By rank.
-  Tile sent;
 
-  INLINE TwoShotMover(const TwoShot& two_shot, u64* factors) : two_shot(two_shot), factors(factors), sent(first_tile(two_shot)) {}
-
-  static INLINE Tile first_tile(const TwoShot& two_shot) {
+  INLINE Tile first_tile(const Met& meeting) const {
     const u32 warp = thread_index() / WARP, lane = thread_index() % WARP * 16;
     const u32 at = (warp * grid_blocks() + block_index()) * Tile::BYTES + lane;
-    return Tile{two_shot, two_shot.one_shot, nullptr, at, two_shot.buffers + warp * Tile::BYTES + lane, {}};
+    const u32 buffer = two_shot.buffers + meeting.turn.buffer * two_shot.buffer_bytes + warp * Tile::BYTES + lane;
+    return Tile{two_shot, two_shot.one_shot, meeting, at, buffer, {}};
   }
 
-  INLINE Tile in_turn(Tile tile, const Met& meeting) const {
-    tile.meeting = &meeting, tile.buffer += meeting.turn.buffer * two_shot.buffer_bytes;
-    return tile;
-  }
-
-  INLINE void begin() { sent.read_if_plain(sent.peers()); }
+  INLINE void begin() const {}
 
   INLINE bool run(const Met& meeting, bool failed) const {
     const bool multiplies = !SUMS && two_shot.one_shot.reduction.operation == PREMULSUM;
     bool going = !failed;
-    if (going) meeting.greet(bytes_to(meeting.peer()));
+    if (going) meeting.greet();
     if (going && multiplies) meeting.offer_factor(two_shot.one_shot.reduction, factors, WAYS);
 #pragma unroll 1
-    for (Tile tile = in_turn(sent, meeting); going && tile.exists();) tile.scatter();
-    going = going && meeting.await_greeting();
+    for (Tile tile = first_tile(meeting); going && tile.exists(); tile.advance()) Tile(tile).scatter();
+    going = going && meeting.await_greeting(bytes_to(meeting.peer()));
     if (multiplies) going = !any_in_block(!going || !meeting.await_factor(factors));
 #pragma unroll 1
-    for (Tile tile = in_turn(first_tile(two_shot), meeting); going && tile.exists(); tile.advance()) going = Tile(tile).fold(factors);
+    for (Tile tile = first_tile(meeting); going && tile.exists(); tile.advance()) going = Tile(tile).fold(factors);
     if (!two_shot.one_shot.receives) return going;
 #if __CUDA_ARCH__ < 700
     // Here a thread that spins keeps the rest of its warp from running, so all must have sent their results.
     going = !any_in_block(!going);
 #endif
 #pragma unroll 1
-    for (Tile tile = in_turn(first_tile(two_shot), meeting); going && tile.exists(); tile.advance()) going = Tile(tile).gather();
+    for (Tile tile = first_tile(meeting); going && tile.exists(); tile.advance()) going = Tile(tile).gather();
     return going;
   }
 
@@ -281,9 +266,9 @@ template <u32 RANKS, bool SUMS> struct TwoShotMover {
 template <bool SUMS> INLINE void run_two_shot(const TwoShot& two_shot, u64* factors) {
   const OneShot& args = two_shot.one_shot;
   const Fingerprint call = numbered(args.fingerprint, 0);
-  if (args.context.ranks > 4) meet(TwoShotMover<8, SUMS>(two_shot, factors), args.context, args.endpoints, args.ring, call);
-  else if (args.context.ranks > 2) meet(TwoShotMover<4, SUMS>(two_shot, factors), args.context, args.endpoints, args.ring, call);
-  else meet(TwoShotMover<2, SUMS>(two_shot, factors), args.context, args.endpoints, args.ring, call);
+  if (args.context.ranks > 4) meet(TwoShotMover<8, SUMS>{two_shot, factors}, args.context, args.endpoints, args.ring, call);
+  else if (args.context.ranks > 2) meet(TwoShotMover<4, SUMS>{two_shot, factors}, args.context, args.endpoints, args.ring, call);
+  else meet(TwoShotMover<2, SUMS>{two_shot, factors}, args.context, args.endpoints, args.ring, call);
 }
 
 extern "C" __global__ void __launch_bounds__(TWO_SHOT_THREADS, 1) allfold_two_shot(const TwoShot two_shot) {

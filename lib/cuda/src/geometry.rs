@@ -78,7 +78,7 @@ impl Geometry {
         let peers = (neighbours - 1).max(1);
         // Waiting kernels leave half of the GPU to other work, other communicators' included.
         let (blocks, budget, point_to_point_budget, largest_slot) = match mode {
-            Mode::Concurrent => ((multiprocessors / 2).min(32), 32 * MIB, 13 * MIB, 128 * KIB),
+            Mode::Concurrent => ((multiprocessors / 2).min(32), 32 * MIB, 27 * MIB / 2, 128 * KIB),
             Mode::TimeSliced => (multiprocessors.min(256 / ranks), 52 * MIB, 6 * MIB, 256 * KIB),
             Mode::Networked => {
                 let (budget, point_to_point_budget) = match ranks {
@@ -119,7 +119,9 @@ impl Geometry {
             slot_bytes: match fit(budget / peers / (4 * channels), largest_slot) {
                 // Network buffers come in powers of two.
                 bytes if mode == Mode::Networked => 1 << bytes.ilog2(),
-                // A skew must not make a message of a power of two into two.
+                // A skew must not make a message of a power of two into two. Long slots are a
+                // little faster as whole rows.
+                bytes @ TEAM_BYTES.. if mode == Mode::Concurrent => level(bytes) + ROW_BYTES,
                 bytes if mode == Mode::Concurrent => bytes + LINE_BYTES,
                 bytes => bytes,
             },
@@ -162,12 +164,12 @@ impl Geometry {
         // stay in the L2 cache.
         let cached = match (kind, self.ranks) {
             _ if self.mode != Mode::Concurrent => self.slot_bytes,
-            (Kind::AllReduce, ..=4) => 48 * KIB,
+            (Kind::AllReduce, 2) => 48 * KIB,
             (Kind::ReduceScatter, 2) => TEAM_BYTES,
-            (Kind::ReduceScatter, 3..=4) => 32 * KIB,
+            (Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter, 3..=4) => 32 * KIB,
             _ => self.slot_bytes,
         };
-        cached.min(self.slot_bytes - if self.skews() { LINE_BYTES } else { 0 })
+        cached.min(self.slot_bytes / KIB * KIB)
     }
 
     /// Whether a collective's message may start within its slot's first vector. Where a round more
@@ -276,7 +278,8 @@ impl Geometry {
     }
 
     pub(crate) fn slots(&self) -> u32 {
-        self.vectors() + 2 * self.one_shot_blocks * self.two_shot_buffer_bytes
+        let end = self.vectors() + 2 * self.one_shot_blocks * self.two_shot_buffer_bytes;
+        end.next_multiple_of(ROW_BYTES)
     }
 
     pub(crate) fn point_to_point_slots(&self) -> u32 {

@@ -105,7 +105,7 @@ shared! {
     /// is slow, so this is an unusual NaN in every float type of 16 bits or more.
     const BLANK = 0xFFF5_FFA7;
     /// The longest send or receive on one channel that travels as packets, and the room for two.
-    const SHORT_MESSAGE_BYTES = 4 << 10;
+    const SHORT_MESSAGE_BYTES = 8 << 10;
     const SHORT_MESSAGE_ROOM = 4 * SHORT_MESSAGE_BYTES;
 
     /// Set in the second word of a fingerprint that is published in [`Status`].

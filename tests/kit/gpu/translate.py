@@ -9,7 +9,6 @@ import sys
 TYPES = {
     "pred": "bool",
     "f16": "_Float16",
-    "bf16": "ptx::Bfloat16",
     "f32": "float",
     "f64": "double",
 }

@@ -18,7 +18,6 @@ namespace ptx {
 
 using softgpu::at, softgpu::running, softgpu::u8, softgpu::u16, softgpu::u32, softgpu::u64;
 
-struct Bfloat16;
 
 // One of the destinations in braces.
 template <class T> struct Register {
@@ -48,13 +47,19 @@ template <class T, class To, class From> INSTRUCTION void mov(To& to, From from)
 template <class T> INSTRUCTION void mov(u64& to, const u32 (&from)[2]) { to = u64(from[1]) << 32 | from[0]; }
 template <class T> INSTRUCTION void mov(const Register<u32> (&to)[2], u64 from) { to[0].value = u32(from), to[1].value = u32(from >> 32); }
 
-template <class To, class From, class Result> INSTRUCTION void cvt(Result& to, From from) {
-  if constexpr (std::is_same_v<To, Bfloat16>) {
-    const u32 bits = __builtin_bit_cast(u32, from);
-    to = from != from ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  } else {
-    to = __builtin_bit_cast(Result, To(from));
-  }
+template <class To, class From, class Result> INSTRUCTION void cvt(Result& to, From from) { to = __builtin_bit_cast(Result, To(from)); }
+
+template <class From> INSTRUCTION void cvt_f16x2(u32& to, From high, From low) {
+  const auto narrow = [](float value) -> u32 { return value != value ? 0x7FFF : __builtin_bit_cast(u16, _Float16(value)); };
+  to = narrow(high) << 16 | narrow(low);
+}
+
+template <class From> INSTRUCTION void cvt_bf16x2(u32& to, From high, From low) {
+  const auto narrow = [](float value) -> u32 {
+    const u32 bits = __builtin_bit_cast(u32, value);
+    return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  to = narrow(high) << 16 | narrow(low);
 }
 
 // Pairs of 8-bit floats. These search the values that there are, and so share no arithmetic with the kernels.
