@@ -242,7 +242,8 @@ impl Assignments {
 
 /// NCCL has hundreds of settings that mean nothing here, so its names pass in silence.
 fn misspelling(Assignment { name, source, ours, .. }: &Assignment) -> Option<String> {
-    if name.starts_with("NCCL_") || TABLE.iter().any(|setting| setting.name == name) {
+    let is_for_the_build = name == "ALLFOLD_KERNEL_IMAGES";
+    if name.starts_with("NCCL_") || is_for_the_build || TABLE.iter().any(|it| it.name == name) {
         return None;
     }
     let upper = name.to_ascii_uppercase();

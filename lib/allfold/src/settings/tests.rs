@@ -141,7 +141,8 @@ fn typos_get_a_warning_and_nccls_oddities_stop_nothing() {
         assert!(warnings(name, "5")[0].ends_with("did you mean ALLFOLD_TIMEOUT?"), "{name}");
     }
     assert!(warnings("NCCL_MAX_CTAS", "many")[0].contains("NCCL_MAX_CTAS"));
-    for (name, value) in [("NCCL_DEBUG", "debug"), ("NCCL_ALGO", "Ring"), ("PATH", "/bin")] {
+    let others = [("PATH", "/bin"), ("ALLFOLD_KERNEL_IMAGES", "kernels")];
+    for (name, value) in [[("NCCL_DEBUG", "debug"), ("NCCL_ALGO", "Ring")], others].concat() {
         assert_eq!(warnings(name, value), [""; 0]);
     }
 }
