@@ -164,9 +164,9 @@ impl Geometry {
         // stay in the L2 cache.
         let cached = match (kind, self.ranks) {
             _ if self.mode != Mode::Concurrent => self.slot_bytes,
-            (Kind::AllReduce, 2) => 48 * KIB,
+            (Kind::AllReduce, ..=4) => 48 * KIB,
             (Kind::ReduceScatter, 2) => TEAM_BYTES,
-            (Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter, 3..=4) => 32 * KIB,
+            (Kind::Reduce | Kind::ReduceScatter, 3..=4) => 32 * KIB,
             _ => self.slot_bytes,
         };
         cached.min(self.slot_bytes / KIB * KIB)
