@@ -38,7 +38,7 @@ pub(super) fn split(
         let folder = shell.create_dir(debug.join(&name[..2]))?;
         std::fs::rename(symbols, folder.join(format!("{}.debug", &name[2..2 * ID_BYTES])))?;
     }
-    shell.hard_link(build.folder.join("libnccl.a"), stripped.join("libnccl.a"))?;
+    shell.copy_file(build.folder.join("libnccl.a"), &stripped)?;
     pack::archive(checkout, &debug, ".build-id", output)?;
     Ok(Build { folder: stripped, ..build })
 }
