@@ -6,6 +6,7 @@ are imitated, and one that is not known here is an error. Of a matrix, the first
 """
 
 import argparse
+import contextlib
 import re
 import shutil
 import subprocess
@@ -76,6 +77,9 @@ class Container:
         self.shell('chmod 1777 /tmp; mkdir -p "$HOME"; touch /github-path')
         if authorities:
             self.put(authorities, "/usr/local/share/ca-certificates/mirror.crt")
+
+    def close(self):
+        run("docker", "rm", "--force", "--volumes", self.id, stdout=subprocess.DEVNULL)
 
     def shell(self, script, variables=(), **options):
         path = f'PATH=$(tac /github-path 2>/dev/null | tr "\\n" : || true){PATH}\n'
@@ -153,15 +157,16 @@ def rehearse(workflow, job, arguments):
     context = with_variables(job, with_variables(workflow, context))
     if not is_due(job, context):
         return "left out"
-    container = Container(job["container"], arguments)
     try:
-        container.start(arguments.authorities)
-        container.take(job["steps"], context)
-        return "ok"
+        with contextlib.closing(Container(job["container"], arguments)) as container:
+            container.start(arguments.authorities)
+            container.take(job["steps"], context)
     except subprocess.CalledProcessError:
         return "FAILED"
-    finally:
-        run("docker", "rm", "--force", "--volumes", container.id, stdout=subprocess.DEVNULL)
+    except FileNotFoundError as missing:
+        print(f"-- the job lacks {missing.filename}", flush=True)
+        return "FAILED"
+    return "ok"
 
 
 def main():
