@@ -68,8 +68,9 @@ fn free(rank: &Rank, segment: *mut u8) -> Result<()> {
     Ok(unsafe { raw::free(segment) }?)
 }
 
-/// Waits until the GPU has about this much free again.
-fn await_free(bytes: usize) -> Result<()> {
+/// Waits until every rank has seen about this much free again. One that went on sooner would take
+/// the next segment under the others' eyes.
+fn await_free(rank: &Rank, bytes: usize) -> Result<()> {
     let start = Instant::now();
     while let missing @ 1.. = (bytes - SEGMENT_BYTES / 8).saturating_sub(result::mem_get_info()?.0)
     {
@@ -79,7 +80,7 @@ fn await_free(bytes: usize) -> Result<()> {
         );
         thread::sleep(Duration::from_millis(5));
     }
-    Ok(())
+    Ok(rank.world.barrier()?)
 }
 
 pub(crate) fn graphs_withdraw_their_exports(rank: &mut Rank) -> Result<()> {
@@ -88,8 +89,7 @@ pub(crate) fn graphs_withdraw_their_exports(rank: &mut Rank) -> Result<()> {
         let segment = used_segment(rank, true)?;
         free(rank, segment)?;
     }
-    await_free(before)?;
-    Ok(rank.world.barrier()?)
+    await_free(rank, before)
 }
 
 pub(crate) fn freed_while_a_peer_waits(rank: &mut Rank) -> Result<()> {
@@ -102,7 +102,7 @@ pub(crate) fn freed_while_a_peer_waits(rank: &mut Rank) -> Result<()> {
     }
     rank.world.barrier()?;
     free(rank, segment)?;
-    await_free(before)?;
+    await_free(rank, before)?;
     if rank.world.rank() == 0 {
         launch()?;
     }
