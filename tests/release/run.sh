@@ -3,7 +3,7 @@
 # space, and all-reduce with each. ALL=1 adds the other CPUs, under emulation.
 # shellcheck source=ci/setup.sh
 source "$(dirname "$0")/../../ci/setup.sh"
-need_apt build-essential jq python3-venv ${ALL:+mmdebstrap qemu-user-static}
+need_apt build-essential jq python3-venv valgrind ${ALL:+mmdebstrap qemu-user-static}
 source=$PWD
 distrib=$source/target/distrib
 scratch=$(mktemp -d -t 'allfold release.XXXXXX')
@@ -78,6 +78,10 @@ echo "== the tarball: its command, and its static library"
 tarball=$scratch/x86_64/tarball
 timeout 120 "$tarball/bin/allfold" bench "${bench[@]}"
 "$source/tests/release/static.sh" "$tarball"
+
+echo "== a program of it runs under Valgrind, which finds no error"
+cc -I"$tarball/include" "$client" -L"$tarball/lib" -lnccl -o client
+LD_LIBRARY_PATH=$tarball/lib timeout 120 valgrind --quiet --error-exitcode=1 ./client 2
 
 echo "== the wheel, installed"
 "$source/tests/release/install.sh" --no-index "$distrib"/allfold-*_x86_64.whl
