@@ -7,7 +7,7 @@ use allfold::{
     raw::{self, Call, Memory, Scalar, Stream},
 };
 
-use crate::{Result, argument::invalid};
+use crate::{Result, argument::invalid, group};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Placement {
@@ -63,16 +63,18 @@ fn arguments(
         Scalar::At(address) => ptr::with_exposed_provenance(address),
         Scalar::Value(_) => ptr::null(),
     };
-    let used = [
-        ("input", call.input, read > 0),
-        ("output", call.output.cast_const(), written > 0 && !in_place),
-        ("scalar", scalar, true),
-    ];
+    let is_stream_ordered =
+        if group::is_open() { is_known_or_stream_ordered } else { raw::is_stream_ordered };
     let (mut on_gpu, mut on_host) = (None, None);
-    // A NULL buffer is left for validation to report.
-    for (name, address, _) in used.into_iter().filter(|&(_, at, used)| used && !at.is_null()) {
-        *if is_stream_ordered(address) { &mut on_gpu } else { &mut on_host } = Some(name);
-    }
+    let mut classify = |name, address: *const u8, is_used| {
+        // A NULL buffer is left for validation to report.
+        if is_used && !address.is_null() {
+            *if is_stream_ordered(address) { &mut on_gpu } else { &mut on_host } = Some(name);
+        }
+    };
+    classify("input", call.input, read > 0);
+    classify("output", call.output, written > 0 && !in_place);
+    classify("scalar", scalar, true);
     (on_gpu, on_host)
 }
 
@@ -85,21 +87,23 @@ struct Known {
     allocations: [(usize, usize); 4],
 }
 
+const NOTHING: Known = Known { questions: 0, allocations: [(0, 0); 4] };
+
 thread_local! {
-    static KNOWN: Cell<Option<Known>> = const { Cell::new(None) };
+    static KNOWN: Cell<Known> = const { Cell::new(NOTHING) };
 }
 
-/// Forgets all allocations, and says whether to remember them from now on.
+/// Call it as a group opens.
 #[inline]
-pub(crate) fn remember_allocations(remembers: bool) {
-    KNOWN.set(remembers.then_some(Known { questions: 0, allocations: [(0, 0); 4] }));
+pub(crate) fn forget_allocations() {
+    KNOWN.set(NOTHING);
 }
 
 #[inline]
-fn is_stream_ordered(address: *const u8) -> bool {
+fn is_known_or_stream_ordered(address: *const u8) -> bool {
     /// Learning an allocation takes a second question, which a short group does not earn back.
     const PLAIN_QUESTIONS: usize = 4;
-    let Some(mut known) = KNOWN.get() else { return raw::is_stream_ordered(address) };
+    let mut known = KNOWN.get();
     if known.allocations.iter().any(|&(start, len)| address.addr().wrapping_sub(start) < len) {
         return true;
     }
@@ -112,6 +116,6 @@ fn is_stream_ordered(address: *const u8) -> bool {
     {
         known.allocations[known.questions % known.allocations.len()] = (range.start, range.len());
     }
-    KNOWN.set(Some(known));
+    KNOWN.set(known);
     true
 }

@@ -194,11 +194,16 @@ impl Admission {
     }
 
     /// Makes `target` wait until there is room.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(&self, target: Target, demand: Demand) -> Result<Admitted> {
         if !self.is_crowded() {
             return Ok(Admitted { blocks: demand.most(), note: None });
         }
+        self.admit_to_crowd(target, demand)
+    }
+
+    #[inline(never)]
+    fn admit_to_crowd(&self, target: Target, demand: Demand) -> Result<Admitted> {
         let _inside = self.gpu.enter()?;
         let thread = lock(&self.context.book).has_company.then(|| thread::current().id());
         match target.capture {
@@ -279,12 +284,16 @@ impl Admission {
         Ok(Admitted { blocks, note: Some(Note::Chained(chain)) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn launched(&self, admitted: Admitted, target: Target) -> Result<()> {
-        match admitted.note {
-            None => Ok(()),
-            Some(Note::Chained(chain)) => lock(&chain).after(target),
-            Some(Note::Pending(id, new)) => {
+        admitted.note.map_or(Ok(()), |note| self.note(note, target))
+    }
+
+    #[inline(never)]
+    fn note(&self, note: Note, target: Target) -> Result<()> {
+        match note {
+            Note::Chained(chain) => lock(&chain).after(target),
+            Note::Pending(id, new) => {
                 new.finished.record(target)?;
                 let mut book = lock(&self.context.book);
                 let pending = &mut book.queues.entry(id).or_default().pending;

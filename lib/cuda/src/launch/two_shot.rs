@@ -86,7 +86,7 @@ impl Launcher {
 
 #[cfg(test)]
 mod tests {
-    use allfold_fold::DataType;
+    use allfold_fold::{DataType, Operator};
     use allfold_plan::Kernel::{self, OneShot, TwoShot};
     use allfold_plan::{Kind, Planner, Topology};
 
@@ -107,6 +107,27 @@ mod tests {
         let of = |rank| planner(geometry, call.kind, rank).lowering(call).map(|it| it.kernel);
         assert_eq!(of(0), of(geometry.ranks - 1));
         of(0)
+    }
+
+    #[test]
+    fn a_calls_kernel_does_not_depend_on_the_call_before() {
+        let geometry = Geometry::new(Mode::Concurrent, [4; 2], 132, u32::MAX);
+        let mut planner = planner(&geometry, Kind::AllReduce, 0);
+        let mut changes = [0; 3];
+        for bytes in (1..=32).map(|it| it * 12_000) {
+            let sum = floats(Kind::AllReduce, bytes);
+            let others = [
+                floats(Kind::AllReduce, 2 * bytes),
+                Call { data_type: DataType::Float64, ..sum },
+                Call { operator: Operator::Max, ..sum },
+            ];
+            for (other, changes) in others.iter().zip(&mut changes) {
+                let kernels = [&sum, other].map(|call| planner.lowering(call).map(|it| it.kernel));
+                assert_eq!(kernels, [&sum, other].map(|call| kernel(&geometry, call)));
+                *changes += u32::from(kernels[0] != kernels[1]);
+            }
+        }
+        assert!(!changes.contains(&0), "{changes:?}");
     }
 
     #[test]

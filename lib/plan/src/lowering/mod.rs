@@ -7,6 +7,8 @@
 
 mod shape;
 
+use allfold_fold::{DataType, Operator};
+
 pub use self::shape::{Kernel, Lowering};
 use crate::cost::Cost;
 use crate::{Algorithm, Call, Plan, Profile, Request, Topology};
@@ -56,11 +58,13 @@ struct Candidate {
 pub(crate) struct Choices {
     lowered: Vec<Candidate>,
     interpreted: Vec<Cost>,
+    /// The latest question and its answer. A small call's whole time is its launch.
+    latest: Option<((usize, DataType, Operator), Option<Lowering>)>,
 }
 
 impl Choices {
     pub(crate) fn new(request: Request, rank: u32, topology: &Topology, profile: &Profile) -> Self {
-        let mut choices = Self { lowered: Vec::new(), interpreted: Vec::new() };
+        let mut choices = Self { lowered: Vec::new(), interpreted: Vec::new(), latest: None };
         let Some(Kernels { one_shot, two_shot, general_fold }) = profile.kernels else {
             return choices;
         };
@@ -94,7 +98,15 @@ impl Choices {
 
     /// The lowering that is cheapest for a call, unless an interpreted plan is cheaper.
     #[inline]
-    pub(crate) fn best(&self, call: &Call, ranks: u32) -> Option<Lowering> {
+    pub(crate) fn best(&mut self, call: &Call, ranks: u32) -> Option<Lowering> {
+        let question = (call.count, call.data_type, call.operator);
+        match self.latest {
+            Some((asked, answer)) if asked == question => answer,
+            _ => self.latest.insert((question, self.compare(call, ranks))).1,
+        }
+    }
+
+    fn compare(&self, call: &Call, ranks: u32) -> Option<Lowering> {
         let bytes = call.block_bytes();
         let is_general = call.kind.reduces() && !call.is_plain_sum(ranks);
         let time_of = |it: &Candidate| match it.general_fold.filter(|_| is_general) {
