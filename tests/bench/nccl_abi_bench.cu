@@ -18,6 +18,7 @@
 //   rest-ms=N        times single calls, each after this long with none
 //   group=N          makes each all-reduce as a group of N, on equal parts of its buffers
 //   graph            times replays of a graph that holds the batch of calls
+//   queued           holds the stream until the whole batch is queued, which leaves out the time of the host's launches
 //   row=BYTES        also sums random rows of this length, all alike, and counts the different rows of all results
 //
 // NVIDIA's library shares a GPU between ranks only with NCCL_MULTI_RANK_GPU_ENABLE=1 (2.30 has
@@ -51,7 +52,7 @@ const Words kOperators = {"sum", "prod", "max", "min", "avg", "premulsum"};
 const Words kAlignments = {"aligned", "unaligned"};
 constexpr int kRounds = 5, kMaxRanks = 64, kScalarOnHost = 1;
 
-struct Meeting { pthread_barrier_t barrier; UniqueId id; double micros[kMaxRanks]; };
+struct Meeting { pthread_barrier_t barrier; UniqueId id; double micros[kMaxRanks], queued_at[kMaxRanks]; };
 
 // One thing to time.
 struct Cell {
@@ -68,7 +69,7 @@ struct Options {
   Cell usual;
   std::vector<size_t> sizes = {8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20};
   std::vector<Cell> cells;
-  bool threads = false, registered = false, graph = false;
+  bool threads = false, registered = false, graph = false, queued = false;
 };
 
 static void call(Library& nccl, const Work& work, int op, char* in, char* out, void* comm, cudaStream_t stream) {
@@ -145,6 +146,21 @@ static void pin(int rank, int ranks) {
   CHECK(sched_setaffinity(0, sizeof own, &own));
 }
 
+// Gives up after about a tenth of a second.
+__global__ void hold(volatile int* released) {
+  for (const long long start = clock64(); !*released && clock64() - start < 200'000'000;) {}
+}
+
+// Lets every rank's stream go at one moment, and returns that.
+static double release_together(Meeting* meeting, int rank, int ranks, volatile int* released) {
+  meeting->queued_at[rank] = now_micros();
+  pthread_barrier_wait(&meeting->barrier);
+  const double moment = *std::max_element(meeting->queued_at, meeting->queued_at + ranks) + 500;
+  while (now_micros() < moment) {}
+  *released = 1;
+  return moment;
+}
+
 static void run_rank(const Options& options, Meeting* meeting, int rank) {
   Library nccl(options.library);
   auto meet = [&] { pthread_barrier_wait(&meeting->barrier); };
@@ -153,7 +169,7 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
   for (const Cell& cell : options.cells) capacity = std::max(capacity, bytes_of(work_of(cell, rank, ranks)) + cell.unaligned * element_size(cell.type));
 
   char *in, *out;
-  int* wrong;
+  int *wrong, *released;
   cudaStream_t stream;
   CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   for (auto buffer : {&in, &out}) {
@@ -161,10 +177,12 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
     else CHECK(cudaMalloc(buffer, capacity));
   }
   CHECK(cudaMallocHost(&wrong, sizeof *wrong));
-  *wrong = 0;
-  // Load both kernels now: a lazy load later would wait for a peer's running collective.
+  CHECK(cudaMallocHost(&released, sizeof *released));
+  *wrong = 0, *released = 1;
+  // Load the kernels now: a lazy load later would wait for a peer's running collective.
   fill<<<1, 1, 0, stream>>>(Work(), in, out);
   verify<<<1, 1, 0, stream>>>(Work(), out, wrong);
+  hold<<<1, 1, 0, stream>>>(released);
   CHECK(cudaGetLastError());
   CHECK(cudaStreamSynchronize(stream));
 
@@ -203,9 +221,12 @@ static void run_rank(const Options& options, Meeting* meeting, int rank) {
       CHECK(cudaStreamSynchronize(stream));
       if (round > 0) usleep(1000 * options.rest_ms);
       meet();
+      const bool holds = options.queued && round > 0;
+      if (holds) *released = 0, hold<<<1, 1, 0, stream>>>(released);
       double start = now_micros();
       if (replay) CHECK(cudaGraphLaunch(replay, stream));
       else batch();
+      if (holds) start = release_together(meeting, rank, ranks, released);
       CHECK(cudaStreamSynchronize(stream));
       meeting->micros[rank] = (now_micros() - start) / calls;
       meet();
@@ -257,6 +278,7 @@ static bool parse_option(const std::string& option, Options& options) {
   std::string name = option.substr(0, equals), value = equals == option.npos ? "" : option.substr(equals + 1);
   if (option == "register") return options.registered = true;
   if (option == "graph") return options.graph = true;
+  if (option == "queued") return options.queued = true;
   if (name == "row") return (options.row_bytes = atoi(value.c_str())) > 0;
   if (name == "group") return (options.group = atoi(value.c_str())) > 0;
   if (name == "per-host") return (options.per_host = atoi(value.c_str())) > 0;
@@ -295,7 +317,7 @@ int main(int argc, char** argv) {
   Options options;
   if (!parse(argc, argv, options)) {
     fprintf(stderr, "usage: %s LIBRARY threads|processes RANKS [collective=NAME] [type=NAME] [sizes=BYTES,...]\n"
-                    "       [cell=...] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N] [group=N] [graph] [row=BYTES]\n", argv[0]);
+                    "       [cell=...] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N] [group=N] [graph] [queued] [row=BYTES]\n", argv[0]);
     return 2;
   }
   setvbuf(stdout, nullptr, _IOLBF, 0);
