@@ -8,6 +8,7 @@ status is 1 if a run failed or a result was wrong.
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import random
 import re
@@ -15,7 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,12 +80,21 @@ def times(
     return list(map(float, micros))
 
 
-def report(rows: list[tuple[int, Cell, float, float]], peer: str) -> str:
+def medians(
+    libraries: Sequence[Path], rounds: int, times_of: Callable[[Path], list[float]]
+) -> list[list[float]]:
+    """Each library's median time for each cell. The libraries take turns."""
+    turns = [[times_of(library) for library in libraries] for _ in range(rounds)]
+    return [list(map(statistics.median, zip(*own))) for own in zip(*turns)]
+
+
+def report(rows: list[tuple[int, Cell, float, float]], target: float, peer: str) -> str:
     rows = sorted(rows, key=lambda row: row[3] / row[2])
     ratios = [theirs / ours for _, _, ours, theirs in rows]
     lines = [
         f"{len(rows)} cells: geometric mean {statistics.geometric_mean(ratios):.2f}, "
-        f"worst {ratios[0]:.2f}, best {ratios[-1]:.2f}, {sum(it < 1.1 for it in ratios)} under 1.1",
+        f"worst {ratios[0]:.2f}, best {ratios[-1]:.2f}, "
+        f"{sum(it < target for it in ratios)} under {target}",
         "",
         f"| Ratio | Ranks | Call | Size | allfold, µs | {peer}, µs |",
         "|--:|--:|---|--:|--:|--:|",
@@ -114,6 +124,9 @@ def main() -> None:
     option("--cell", type=Cell.parse, action="append", default=[], help="one more, for the program")
     option("--seed", type=int, default=0)
     option("--group", type=positive, help="make each all-reduce as a group of so many")
+    option("--queued", action="store_true", help="leave out the time of the host's launches")
+    option("--rounds", type=positive, default=1, help="turns for each library; the median counts")
+    option("--target", type=float, default=1.1, help="count the cells whose ratio is under this")
     option("--timeout", type=positive, default=240, help="seconds for one program's turn")
     option("--shared-network", action="store_true", help="make no network namespace")
     arguments = parser.parse_args()
@@ -121,6 +134,7 @@ def main() -> None:
         isolate()
     libraries, rows = (arguments.library, arguments.nccl), []
     options = [BATCH, *[f"group={arguments.group}"] * bool(arguments.group)]
+    options += ["queued"] * arguments.queued
     with tempfile.TemporaryDirectory() as folder:
         peers = [arguments.nccl]
         gpu = Gpu(arguments.library, peers, arguments.program, arguments.timeout, Path(folder))
@@ -128,13 +142,14 @@ def main() -> None:
             with gpu.mps():
                 for ranks in arguments.ranks:
                     cells = arguments.cell + sample(arguments.sample, 100 * arguments.seed + ranks)
-                    ours, theirs = (times(gpu, it, ranks, cells, options) for it in libraries)
+                    turn = functools.partial(times, gpu, ranks=ranks, cells=cells, options=options)
+                    ours, theirs = medians(libraries, arguments.rounds, turn)
                     if not gpu.used_mps():
                         raise OSError("the programs ran, but not under MPS")
                     rows += zip(itertools.repeat(ranks), cells, ours, theirs)
         finally:
             if rows:
-                print(f"{gpu.description}. {report(rows, *gpu.peers)}")
+                print(f"{gpu.description}. {report(rows, arguments.target, *gpu.peers)}")
 
 
 if __name__ == "__main__":

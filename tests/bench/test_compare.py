@@ -157,14 +157,27 @@ def test_bad_options_are_refused(option, message):
     assert done.returncode != 0 and message in done.stderr and "Traceback" not in done.stderr
 
 
+def table(options):
+    options = f"--library ours --nccl theirs --program program {options}"
+    command = [sys.executable, HERE / "table.py", *options.split()]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+
+
 def test_the_table_puts_its_worst_cells_first(gpu_command):
     gpu_command(
         'for word; do case "$1 $3 $word" in *ours*" 3 cell="*) t=8 ;; *ours*cell=*) t=1 ;;\n'
         '*cell=*) t=4 ;; *) continue ;; esac; echo "bytes 8 median_us $t.0"; done',
         "mps",
     )
-    options = "--library ours --nccl theirs --program program --ranks 2 3 --sample 3"
-    table = [sys.executable, HERE / "table.py", *options.split()]
-    lines = subprocess.run(table, capture_output=True, text=True, check=True).stdout.splitlines()
+    lines = table("--ranks 2 3 --sample 3")
     assert lines[0].endswith("6 cells: geometric mean 1.41, worst 0.50, best 4.00, 3 under 1.1")
     assert [line[:12] for line in lines[4:]] == ["| 0.50 | 3 |"] * 3 + ["| 4.00 | 2 |"] * 3
+
+
+def test_the_table_takes_each_cells_median_of_alternating_rounds(gpu_command):
+    body = """case "$*" in *" queued "*) ;; *) exit 1 ;; esac
+              printf 'bytes 8 median_us %s\\n' $(head -n 1 times); sed -i 1d times"""
+    gpu_command(body, "mps")
+    Path("times").write_text("1 5\n3 4\n20 9\n2 40\n2 3\n1 1\n")
+    lines = table("--ranks 2 --sample 2 --rounds 3 --queued --target 0.95")
+    assert lines[0].endswith("worst 0.80, best 1.00, 1 under 0.95")
