@@ -60,7 +60,7 @@ pub(crate) fn is_open() -> bool {
 
 pub(crate) fn start() -> Result {
     if DEPTH.replace(DEPTH.get() + 1) == 0 {
-        placement::forget_allocations();
+        placement::remember_allocations(true);
     }
     Ok(())
 }
@@ -153,6 +153,7 @@ pub(crate) fn end() -> Result<Progress> {
         return Ok(Progress::Done);
     }
     GROUP_IS_JOINING.set(false);
+    placement::remember_allocations(false);
     // A thread whose storage has gone can have queued nothing. Exit handlers end such groups.
     GROUP.try_with(|group| Ending(&mut group.borrow_mut()).run()).unwrap_or(Ok(Progress::Done))
 }

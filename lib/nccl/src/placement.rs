@@ -7,7 +7,7 @@ use allfold::{
     raw::{self, Call, Memory, Scalar, Stream},
 };
 
-use crate::{Result, argument::invalid, group};
+use crate::{Result, argument::invalid};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Placement {
@@ -64,7 +64,7 @@ fn arguments(
         Scalar::Value(_) => ptr::null(),
     };
     let is_stream_ordered =
-        if group::is_open() { is_known_or_stream_ordered } else { raw::is_stream_ordered };
+        if REMEMBERS.get() { is_known_or_stream_ordered } else { raw::is_stream_ordered };
     let (mut on_gpu, mut on_host) = (None, None);
     let mut classify = |name, address: *const u8, is_used| {
         // A NULL buffer is left for validation to report.
@@ -90,13 +90,18 @@ struct Known {
 const NOTHING: Known = Known { questions: 0, allocations: [(0, 0); 4] };
 
 thread_local! {
+    /// Apart from the rest, so that a call outside any group reads one plain byte.
+    static REMEMBERS: Cell<bool> = const { Cell::new(false) };
     static KNOWN: Cell<Known> = const { Cell::new(NOTHING) };
 }
 
-/// Call it as a group opens.
+/// Says whether to remember allocations from now on, starting with none.
 #[inline]
-pub(crate) fn forget_allocations() {
-    KNOWN.set(NOTHING);
+pub(crate) fn remember_allocations(remembers: bool) {
+    REMEMBERS.set(remembers);
+    if remembers {
+        KNOWN.set(NOTHING);
+    }
 }
 
 #[inline]
