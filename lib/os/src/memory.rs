@@ -62,14 +62,25 @@ impl SharedMemory {
             ));
         }
         let status = fs::fstat(file).map_err(|error| Error::new("measure a segment", error))?;
-        let len = status.st_size as usize;
+        Self::mapping(status.st_size as usize, Some(file))
+    }
+
+    /// Makes memory that a device may share but no peer can map, which takes no descriptor.
+    pub fn anonymous(bytes: usize) -> Result<Self> {
+        Self::mapping(bytes, None)
+    }
+
+    fn mapping(len: usize, file: Option<BorrowedFd<'_>>) -> Result<Self> {
         let refused = |error| Error::new(format!("map {len} bytes of shared memory"), error);
         let owner = Process::current();
         between_forks(|| {
-            let access = ProtFlags::READ | ProtFlags::WRITE;
+            let (anywhere, access) = (ptr::null_mut(), ProtFlags::READ | ProtFlags::WRITE);
             // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
             let start = unsafe {
-                mm::mmap(ptr::null_mut(), len.max(1), access, MapFlags::SHARED, file, 0)
+                match file {
+                    Some(file) => mm::mmap(anywhere, len.max(1), access, MapFlags::SHARED, file, 0),
+                    None => mm::mmap_anonymous(anywhere, len.max(1), access, MapFlags::SHARED),
+                }
             }?;
             let memory = Self { start: start.cast(), len, file: None, owner };
             // SAFETY: the range is the mapping just made.

@@ -19,7 +19,12 @@ const GLANCE: Duration = Duration::from_millis(1);
 /// This process lacks something, such as memory or descriptors.
 #[cold]
 pub(crate) fn local(bootstrap: &Bootstrap, error: impl Display) -> Box<Failure> {
-    let rank = bootstrap.rank();
+    lacking(bootstrap, bootstrap.rank(), error)
+}
+
+/// The process of `rank` lacks something.
+#[cold]
+pub(crate) fn lacking(bootstrap: &Bootstrap, rank: u32, error: impl Display) -> Box<Failure> {
     bootstrap.blame(Cause::Local, rank, format!("{}: {error}", bootstrap.describe(rank)))
 }
 

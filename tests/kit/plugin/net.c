@@ -2,7 +2,8 @@
 // be refused. It aborts where its host breaks a rule of the interface, and is as awkward as a
 // plug-in may be: it often asks to be called again, and moves data only while it is tested.
 //
-// TEST_PLUGIN_FAULT is `init`, `devices`, `listen`, `silence` or `garble`.
+// TEST_PLUGIN_FAULT is `init`, `devices`, `listen`, `silence`, `garble` or `register`, which
+// refuses more memory than a probe takes.
 #define _GNU_SOURCE
 #include <assert.h>
 #include <errno.h>
@@ -147,6 +148,7 @@ static int enrol(Connection *connection, char *start, size_t bytes, int kind, Re
 static int enrol(Connection *connection, char *start, int bytes, int kind, Registration **out) {
 #endif
   assert(kind == 1 && bytes > 0);
+  if (bytes > 8192 && has_fault("register")) return fail(SYSTEM_ERROR, "registering");
   *out = malloc(sizeof **out);
   **out = (Registration){connection, start, start + bytes};
   return connection->registrations++, 0;

@@ -21,6 +21,14 @@ fn limit(resource: Resource, current: Option<u64>) {
     setrlimit(resource, Rlimit { current, ..getrlimit(resource) }).unwrap();
 }
 
+/// Takes all but `spare` of the descriptors that this process may open.
+pub(crate) fn hoard_descriptors(spare: usize) -> Vec<File> {
+    limit(Resource::Nofile, Some(200));
+    let mut hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+    hoard.truncate(hoard.len() - spare);
+    hoard
+}
+
 fn entries(folder: &str) -> usize {
     fs::read_dir(folder).unwrap().count()
 }

@@ -3,7 +3,10 @@
 
 use std::{fs, path::Path, process::Command};
 
+use allfold::ReduceOp;
 use allfold_test_kit::{Case, Job, Launch, Placement, Program, Rng, assert_contains};
+
+use crate::guest::hoard_descriptors;
 
 fn build(version: u32, file: &Path) -> &str {
     build_with(version, file, &[])
@@ -117,10 +120,11 @@ fn a_plugin_that_is_broken_or_of_an_unknown_version_is_named_and_done_without() 
         let job = succeed(launch("tcp,plugin"));
         assert_contains(&job.log(0), &["WARN rank 0 uses TCP, not the network plug-in"]);
         assert_contains(&job.log(1), &["WARN", words]);
-        assert_contains(
-            &launch("plugin").start().error(0).message,
-            &["no allowed transport", "at rank 1, "],
-        );
+        let error = launch("plugin").start().error(0);
+        assert_contains(&error.message, &["no allowed transport", "at rank 1, "]);
+        // The other faults show as the ranks join, where they count as settings that cannot work.
+        let is_found_later = ["listen", "garble"].contains(&fault);
+        assert_eq!(error.rank, is_found_later.then_some(1), "{error:?}");
     }
 }
 
@@ -133,4 +137,46 @@ fn a_plugin_that_moves_nothing_is_given_up_after_its_probe() {
         &succeed(launch.env("TEST_PLUGIN_FAULT", "silence")).log(0),
         &["uses TCP", "did not get a probe through"],
     );
+}
+
+#[test]
+fn a_connected_rank_needs_no_descriptor_for_a_message_of_a_new_size() {
+    let program = Program::new(|rank| {
+        let world = rank.join();
+        world.barrier().unwrap();
+        rank.meet("connected");
+        let _hoard = hoard_descriptors(0);
+        for count in [1 << 10, 1 << 14, 1 << 18] {
+            let mut sums = vec![0u32; count];
+            world.all_reduce(&vec![1; count], &mut sums, ReduceOp::Sum).unwrap();
+            assert_eq!(sums, vec![2; count]);
+        }
+    });
+    let folder = tempfile::tempdir().unwrap();
+    launch(&program, "plugin")
+        .env("NCCL_NET_PLUGIN", build(12, &folder.path().join("net.so")))
+        .run();
+}
+
+#[test]
+fn a_rank_that_cannot_register_a_buffer_is_at_fault_whether_it_sends_or_receives() {
+    let program = Program::new(|rank| {
+        let world = rank.join();
+        world.barrier().unwrap();
+        let root = std::env::var("ROOT").unwrap().parse().unwrap();
+        let outcome = world.broadcast(&mut [0u8; 1 << 16][..], root).and_then(|()| world.barrier());
+        rank.report_error(&outcome.unwrap_err());
+        rank.meet("failed");
+    });
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("net.so");
+    let plugin = build(12, &file);
+    for root in ["0", "1"] {
+        let launch = launch(&program, "plugin").env("NCCL_NET_PLUGIN", plugin).env("ROOT", root);
+        let mut job = launch.env_of(1, "TEST_PLUGIN_FAULT", "register").start();
+        job.expect_blame([0], "Remote", 1);
+        let own = job.error(1);
+        assert_eq!(own.kind, "System", "{own:?}");
+        assert_contains(&own.message, &["registering failed"]);
+    }
 }

@@ -3,6 +3,8 @@
 use allfold::{Communicator, ErrorKind};
 use allfold_test_kit::{Case, Placement, Program, Rng, SECOND, Signal, assert_contains, raise};
 
+use crate::guest::hoard_descriptors;
+
 /// Checks that `world` works, and returns the `label` of each of its ranks.
 fn members(world: &Communicator, label: usize) -> Vec<u64> {
     let mut random = Rng::with_seed(3);
@@ -152,14 +154,7 @@ fn a_rank_out_of_descriptors_fails_a_split_or_shrink_for_all_and_is_named_as_the
         let world = rank.join();
         members(&world, rank.rank);
         rank.meet("joined");
-        let mut hoard = Vec::new();
-        if rank.rank == culprit {
-            let limit = libc::rlimit { rlim_cur: 200, rlim_max: 200 };
-            // SAFETY: the pointer is to a local.
-            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
-            hoard.extend(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
-            hoard.truncate(hoard.len() - spare);
-        }
+        let hoard = (rank.rank == culprit).then(|| hoard_descriptors(spare));
         let made = match (splits, rank.rank) {
             (0, 0) => return rank.meet("tried"),
             (0, _) => world.shrink(&[0]).map(drop),

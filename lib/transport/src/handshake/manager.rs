@@ -34,8 +34,12 @@ const PROBE_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 pub(crate) enum Handshaken {
     /// The control plane tells of a death, so the connection does without its socket.
     Agreed(Connection),
-    /// The reason, and the socket, on which nothing more of the handshake is to come.
-    Refused(String, Descriptor),
+    /// Nothing more of the handshake is to come on the socket.
+    Refused {
+        by: u32,
+        reason: String,
+        socket: Descriptor,
+    },
     Lost(io::Error),
 }
 
@@ -186,12 +190,13 @@ fn connect(
                     Handshaken::Agreed(setup.expect("it was kept").finish())
                 }
                 Ok(Err(refusal)) => {
-                    let reason = match refusal {
-                        Refusal::Ours(reason) => format!("at rank {}, {reason}", bootstrap.rank()),
-                        Refusal::Theirs(reason) => format!("at rank {peer}, {reason}"),
+                    let (by, reason) = match refusal {
+                        Refusal::Ours(reason) => (bootstrap.rank(), reason),
+                        Refusal::Theirs(reason) => (peer, reason),
                     };
+                    let reason = format!("at rank {by}, {reason}");
                     on_refusal(peer, &reason);
-                    Handshaken::Refused(reason, socket.0)
+                    Handshaken::Refused { by, reason, socket: socket.0 }
                 }
                 Err(error) => Handshaken::Lost(error),
             };

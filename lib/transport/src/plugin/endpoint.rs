@@ -11,10 +11,7 @@ use std::{collections::VecDeque, ptr};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{
-    lane::{Lane, Piece},
-    library::Result,
-};
+use super::lane::{Lane, Piece, Shortage};
 use crate::{
     Header, MAX_MESSAGE, Message,
     region::{Regions, Target},
@@ -82,6 +79,28 @@ struct Arrival {
 // SAFETY: the payload lies in memory that the endpoint or its transport keeps.
 unsafe impl Send for Arrival {}
 
+/// Why an endpoint has ended.
+#[derive(Clone)]
+pub(super) struct Ending {
+    pub(super) reason: String,
+    /// Whether the fault lies with this process, and not with the peer or the way to it.
+    pub(super) is_local: bool,
+}
+
+impl From<String> for Ending {
+    fn from(reason: String) -> Self {
+        Self { reason, is_local: false }
+    }
+}
+
+impl From<Shortage> for Ending {
+    fn from(Shortage(reason): Shortage) -> Self {
+        Self { reason, is_local: true }
+    }
+}
+
+type Result<T> = std::result::Result<T, Ending>;
+
 /// The lanes of one direction.
 pub(super) struct Lanes {
     pub(super) eager: Lane,
@@ -104,7 +123,7 @@ pub(super) struct Endpoint {
     told: (u64, Load),
     /// The latest message that the peer cannot do without.
     pub(super) needed: Mark,
-    pub(super) ended: Option<String>,
+    pub(super) ended: Option<Ending>,
     pub(super) copied_bytes: u64,
 }
 
@@ -255,15 +274,16 @@ impl Endpoint {
             && body.len() == if is_eager(len) { len } else { 0 }
             && (kind == COUNTS || kind <= PUT && !announced.exceeds(self.released, WINDOW));
         if !is_sound {
-            return Err(garbled());
+            return Err(garbled().into());
         }
         (self.delivered, self.freed) = (arrived, released);
         if kind == COUNTS {
             self.incoming.eager.give_back(&piece);
             return Ok(());
         }
-        let place =
-            is_put.then(|| regions.host_range(target).ok_or(Target::OUT_OF_BOUNDS)).transpose()?;
+        let place = is_put
+            .then(|| regions.host_range(target).ok_or_else(|| Target::OUT_OF_BOUNDS.to_owned()))
+            .transpose()?;
         let (payload, piece) = if is_eager(len) {
             let start = place.map_or(body.as_ptr(), |(memory, range)| {
                 let start = memory.as_ptr().wrapping_add(range.start);
@@ -299,7 +319,8 @@ impl Endpoint {
         while let Some((_, bytes)) = self.incoming.bulk.poll()? {
             let mut unfinished = self.inbox.range(self.inbox.len() - self.unfinished..);
             if unfinished.next().is_none_or(|first| first.payload.len() != bytes) {
-                return Err("the plug-in has delivered a payload of the wrong length".into());
+                let reason = "the plug-in has delivered a payload of the wrong length";
+                return Err(reason.to_owned().into());
             }
             self.unfinished -= 1 + unfinished.take_while(|it| !it.piece.1).count();
         }

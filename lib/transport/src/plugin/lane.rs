@@ -15,6 +15,9 @@ struct Buffer {
     is_free: bool,
 }
 
+/// Why this process cannot have registered memory, which is no fault of the connection.
+pub(super) struct Shortage(pub(super) String);
+
 /// Some bytes of one of a lane's buffers.
 #[derive(Clone)]
 pub(super) struct Piece {
@@ -51,27 +54,24 @@ impl Lane {
         }
     }
 
-    fn register(&mut self, memory: Arc<SharedMemory>) -> Result<usize> {
+    fn register(&mut self, memory: Arc<SharedMemory>) -> Result<usize, Shortage> {
         // SAFETY: the buffer keeps the memory.
-        let registration = unsafe { self.plugin.register(self.connection, &memory) }?;
+        let registration =
+            unsafe { self.plugin.register(self.connection, &memory) }.map_err(Shortage)?;
         self.buffers.push(Buffer { memory, registration, is_free: false });
         Ok(self.buffers.len() - 1)
     }
 
     /// Registered bytes that nothing else uses until they are given back.
-    pub(super) fn lease(&mut self, bytes: usize) -> Result<Piece> {
+    pub(super) fn lease(&mut self, bytes: usize) -> Result<Piece, Shortage> {
         let size = bytes.next_power_of_two().max(rustix::param::page_size());
         let buffer = match self.buffers.iter().position(|it| it.is_free && it.memory.len() == size)
         {
             Some(buffer) => buffer,
             None => {
-                // A second mapping holds no descriptor open.
-                let map = |new: SharedMemory| {
-                    SharedMemory::map(new.descriptor().expect("a new segment has one"))
-                };
-                self.register(Arc::new(
-                    SharedMemory::new(size).and_then(map).map_err(|error| error.to_string())?,
-                ))?
+                let memory =
+                    SharedMemory::anonymous(size).map_err(|it| Shortage(it.to_string()))?;
+                self.register(Arc::new(memory))?
             }
         };
         self.buffers[buffer].is_free = false;
@@ -87,7 +87,7 @@ impl Lane {
         &mut self,
         memory: &Arc<SharedMemory>,
         range: Range<usize>,
-    ) -> Result<Piece> {
+    ) -> Result<Piece, Shortage> {
         assert!(range.end <= memory.len());
         let known = self.buffers.iter().position(|it| Arc::ptr_eq(&it.memory, memory));
         let buffer = known.map_or_else(|| self.register(Arc::clone(memory)), Ok)?;

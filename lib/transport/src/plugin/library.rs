@@ -13,7 +13,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::logger;
 
-pub(super) type Result<T> = std::result::Result<T, String>;
+pub(super) type Result<T, E = String> = std::result::Result<T, E>;
 
 const VERSIONS: RangeInclusive<u32> = 7..=12;
 const HOST_MEMORY: c_int = 1;

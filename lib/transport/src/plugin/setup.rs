@@ -102,7 +102,10 @@ impl Setup {
             endpoint.release();
             self.has_heard = true;
         }
-        endpoint.ended.clone().map_or(Ok(self.has_heard && endpoint.is_complete(EVERYTHING)), Err)
+        match &endpoint.ended {
+            Some(ending) => Err(ending.reason.clone()),
+            None => Ok(self.has_heard && endpoint.is_complete(EVERYTHING)),
+        }
     }
 }
 

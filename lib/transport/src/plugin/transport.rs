@@ -12,7 +12,7 @@ use allfold_bootstrap::{Bootstrap, Result};
 use allfold_os::{Process, lock, spawn_background};
 use allfold_topology::Distance;
 
-use super::endpoint::Endpoint;
+use super::endpoint::{Ending, Endpoint};
 use crate::{
     Header, Message, Outcome, Region, Slice,
     event::Event,
@@ -151,8 +151,12 @@ impl PluginTransport {
         self.unless(peer, ended).map(|()| mark)
     }
 
-    fn unless(&self, peer: u32, ended: Option<String>) -> Outcome<()> {
-        ended.map_or(Ok(()), |reason| Err(verdict::lost(&self.bootstrap, peer, &reason)))
+    fn unless(&self, peer: u32, ended: Option<Ending>) -> Outcome<()> {
+        match ended {
+            None => Ok(()),
+            Some(Ending { reason, is_local: true }) => Err(verdict::local(&self.bootstrap, reason)),
+            Some(Ending { reason, .. }) => Err(verdict::lost(&self.bootstrap, peer, &reason)),
+        }
     }
 }
 
@@ -267,7 +271,10 @@ impl Transport for PluginTransport {
         });
         let ended = endpoint.ended.clone().filter(|_| message.is_none());
         drop(state);
-        self.ended.extend(ended.map(|reason| (peer, reason)));
+        match ended {
+            Some(Ending { reason, is_local: false }) => drop(self.ended.insert(peer, reason)),
+            ours => self.unless(peer, ours)?,
+        }
         Ok(message)
     }
 

@@ -169,15 +169,15 @@ impl Router {
                     traffic.set_link(peer, *link);
                     (Route::Adapters, &mut **adapters)
                 }
-                Handshaken::Refused(_, socket) if selection::allows_tcp(bootstrap, peer) => {
+                Handshaken::Refused { socket, .. } if selection::allows_tcp(bootstrap, peer) => {
                     tcp.adopt(peer, socket);
                     traffic.set_link(peer, Link::Tcp);
                     (Route::Tcp, tcp)
                 }
                 // Either rank may be the only one that is calling its worker, so both report it.
-                Handshaken::Refused(reason, _) => {
+                Handshaken::Refused { by, reason, .. } => {
                     let error = selection::no_transport(bootstrap, peer, &reason);
-                    return Err(verdict::local(bootstrap, error));
+                    return Err(verdict::lacking(bootstrap, by, error));
                 }
                 Handshaken::Lost(error) => {
                     pending.lose(peer, error.to_string());
