@@ -40,6 +40,9 @@ pub(crate) struct Dial {
     addresses: Vec<Address>,
     began: Instant,
     untried: VecDeque<Address>,
+    /// The peer's local socket, until it has been looked for again after the peer answered over TCP.
+    /// The peer may have started in between, and TCP could not tell which user runs it.
+    local: Option<Address>,
     next_start: Instant,
     attempts: Vec<Attempt>,
     retries: u32,
@@ -129,10 +132,20 @@ enum Step {
     Redundant,
     Stranger,
     OtherUser,
+    LocalAfterAll,
+}
+
+fn may_listen(local: Address) -> bool {
+    !socket::connect(local).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 impl Attempt {
-    fn advance(&mut self, key: &Key, now: Instant) -> Result<Step, Errno> {
+    fn advance(
+        &mut self,
+        key: &Key,
+        local: &mut Option<Address>,
+        now: Instant,
+    ) -> Result<Step, Errno> {
         loop {
             self.stage = match &mut self.stage {
                 // A new socket's buffer is empty, so these short messages are never split.
@@ -153,6 +166,9 @@ impl Attempt {
                     };
                     if self.address.is_local() && !key.admits_user(&self.socket) {
                         return Ok(Step::OtherUser);
+                    }
+                    if !self.address.is_local() && local.take().is_some_and(may_listen) {
+                        return Ok(Step::LocalAfterAll);
                     }
                     socket::send(&self.socket, &handshake::proof(&mut cipher), None)?;
                     Stage::Proved { version, cipher, verdict: Expected::new() }
@@ -181,6 +197,7 @@ impl Dial {
             purpose,
             token,
             untried: addresses.clone().into(),
+            local: addresses.iter().copied().find(|address| address.is_local()),
             addresses,
             began: Instant::now(),
             next_start: Instant::now(),
@@ -271,7 +288,7 @@ impl Dial {
         while let Some(mut attempt) = attempts.next() {
             let address = attempt.address;
             let was_connecting = matches!(attempt.stage, Stage::Connecting { .. });
-            match attempt.advance(&self.key, now) {
+            match attempt.advance(&self.key, &mut self.local, now) {
                 Ok(Step::Kept) => {
                     let Stage::Proved { version, cipher, .. } = attempt.stage else { continue };
                     return Some(Dialled::Connected {
@@ -294,6 +311,12 @@ impl Dial {
                     attempts.by_ref().for_each(drop);
                     self.attempts.clear();
                     self.retry(address, now + REDUNDANT_PAUSE);
+                }
+                Ok(Step::LocalAfterAll) => {
+                    attempts.by_ref().for_each(drop);
+                    self.attempts.clear();
+                    self.report.0.clear();
+                    (self.untried, self.next_start) = (self.addresses.clone().into(), now);
                 }
                 Ok(Step::Stranger) => self.note(address, Outcome::Stranger, now),
                 Ok(Step::OtherUser) => {
@@ -328,5 +351,55 @@ impl Dial {
     fn note(&mut self, address: Address, outcome: Outcome, next_start: Instant) {
         self.report.0.push((address, outcome));
         self.next_start = next_start;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+    use crate::{
+        Family,
+        card::draw,
+        connection::{Acceptor, WIRE_VERSION, listen_local, listen_tcp},
+    };
+
+    /// Whether a dial ends on the local socket, if the peer opens its own only after the dial has
+    /// found none.
+    fn ends_local(dialled_name: [u8; 16], peers_name: [u8; 16]) -> bool {
+        let (key, poller) = (Key::from_secret(b"ours"), Poller::new().unwrap());
+        let loopback = Ipv4Addr::LOCALHOST;
+        let (tcp, port) = listen_tcp(&[(loopback, 0).into()], Family::Any, None).unwrap();
+        let addresses = vec![Address::Local(dialled_name), Address::Tcp((loopback, port).into())];
+        let purpose = Purpose { version: WIRE_VERSION, job: 0, from: 1, to: 0, class: 0 };
+        let mut dial = Dial::new(key, purpose, addresses, Token::Root);
+        assert!(dial.advance(&poller).is_none());
+        assert_eq!(dial.report.0[0].1, Outcome::Refused);
+
+        let mut acceptor = Acceptor::new(listen_local(peers_name).unwrap(), tcp, &poller).unwrap();
+        let (mut kept, deadline) = (Vec::new(), Instant::now() + CONNECT_TIMEOUT);
+        while Instant::now() < deadline {
+            for token in poller.wait(Some(deadline)) {
+                match token {
+                    Token::Pending(number) => {
+                        kept.extend(acceptor.advance(number, &|_| Some(key)).map(|it| it.keep()));
+                    }
+                    _ => acceptor.accept(&poller, &|_| Some(key)).unwrap(),
+                }
+            }
+            if let Some(Dialled::Connected { address, .. }) = dial.advance(&poller) {
+                assert_eq!(kept.len(), 1);
+                return address.is_local();
+            }
+        }
+        panic!("the dial did not connect: {}", dial.report());
+    }
+
+    #[test]
+    fn a_peer_that_starts_during_the_dial_is_reached_over_tcp_only_if_it_is_elsewhere() {
+        let [ours, elsewhere] = [(); 2].map(|()| draw().unwrap());
+        assert!(ends_local(ours, ours));
+        assert!(!ends_local(ours, elsewhere));
     }
 }
