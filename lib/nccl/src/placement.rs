@@ -80,19 +80,29 @@ fn arguments(
 
 /// What an open group knows of the GPU's memory. Its calls' buffers last until it ends, and most
 /// lie in a few allocations, so it need not ask the driver about each.
-#[derive(Clone, Copy)]
 struct Known {
-    questions: usize,
+    next: Cell<Question>,
+    learnt: Cell<usize>,
     /// The start and the length of the latest ones.
-    allocations: [(usize, usize); 4],
+    allocations: [Cell<(usize, usize)>; 4],
 }
 
-const NOTHING: Known = Known { questions: 0, allocations: [(0, 0); 4] };
+/// What to ask the driver of an address. It gives an allocation as quickly as a kind of memory, but
+/// takes ten times as long to refuse either, so a group risks at most one refusal for an allocation.
+#[derive(Clone, Copy, PartialEq)]
+enum Question {
+    First,
+    Allocation,
+    Kind,
+}
 
 thread_local! {
     /// Apart from the rest, so that a call outside any group reads one plain byte.
     static REMEMBERS: Cell<bool> = const { Cell::new(false) };
-    static KNOWN: Cell<Known> = const { Cell::new(NOTHING) };
+    static KNOWN: Known = const {
+        let allocations = [const { Cell::new((0, 0)) }; 4];
+        Known { next: Cell::new(Question::First), learnt: Cell::new(0), allocations }
+    };
 }
 
 /// Says whether to remember allocations from now on, starting with none.
@@ -100,27 +110,30 @@ thread_local! {
 pub(crate) fn remember_allocations(remembers: bool) {
     REMEMBERS.set(remembers);
     if remembers {
-        KNOWN.set(NOTHING);
+        KNOWN.with(|known| {
+            known.next.set(Question::First);
+            known.learnt.set(0);
+        });
     }
 }
 
 #[inline]
 fn is_known_or_stream_ordered(address: *const u8) -> bool {
-    /// Learning an allocation takes a second question, which a short group does not earn back.
-    const PLAIN_QUESTIONS: usize = 4;
-    let mut known = KNOWN.get();
-    if known.allocations.iter().any(|&(start, len)| address.addr().wrapping_sub(start) < len) {
-        return true;
-    }
-    if !raw::is_stream_ordered(address) {
-        return false;
-    }
-    known.questions += 1;
-    if known.questions > PLAIN_QUESTIONS
-        && let Some(range) = raw::allocation_around(address)
-    {
-        known.allocations[known.questions % known.allocations.len()] = (range.start, range.len());
-    }
-    KNOWN.set(known);
-    true
+    KNOWN.with(|Known { next, learnt, allocations }| {
+        let mut known = allocations.iter().take(learnt.get()).map(Cell::get);
+        if known.any(|(start, len)| address.addr().wrapping_sub(start) < len) {
+            return true;
+        }
+        if next.get() == Question::Allocation
+            && let Some(range) = raw::allocation_around(address)
+        {
+            let place = learnt.replace(learnt.get() + 1) % allocations.len();
+            allocations[place].set((range.start, range.len()));
+            return true;
+        }
+        let is_stream_ordered = raw::is_stream_ordered(address);
+        let is_promising = is_stream_ordered && next.get() == Question::First;
+        next.set(if is_promising { Question::Allocation } else { Question::Kind });
+        is_stream_ordered
+    })
 }

@@ -27,10 +27,9 @@ impl Backend for Engine {
         calls: impl Iterator<Item = (T, &'a Self, &'a Call, Memory)>,
         _: impl FnMut(T, Result<Ticket>),
     ) -> Result<()> {
-        let calls: Vec<_> =
-            calls.map(|(_, on, call, memory)| (on, *call, stream(memory))).collect();
+        let mut calls = calls.map(|(_, on, call, memory)| (on, call, stream(memory))).peekable();
         // SAFETY: the caller's promise.
-        if calls.is_empty() { Ok(()) } else { Ok(unsafe { Self::launch_group(&calls) }?) }
+        if calls.peek().is_none() { Ok(()) } else { Ok(unsafe { Self::launch_group(calls) }?) }
     }
 
     unsafe fn register(&self, start: *mut u8, bytes: usize) {

@@ -23,12 +23,20 @@ pub fn validate(communicator: &Communicator, call: &Call) -> Result<()> {
 
 /// No other rank can take up a send to oneself, so it would wait for ever without its receive.
 pub(super) fn check_sends_to_self(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
+    let to_self = |kind| {
+        let own =
+            calls.iter().filter(move |it| it.1.kind == kind && it.1.rank == it.0.state.rank());
+        own.map(|(on, call, memory)| {
+            ((Arc::as_ptr(&on.state), mem::discriminant(memory)), call.block_bytes())
+        })
+    };
+    // They pair off in the group's own order, unless it mixes communicators or kinds of memory.
+    if to_self(Kind::Send).eq(to_self(Kind::Receive)) {
+        return Ok(());
+    }
     let mut lengths = HashMap::<_, [Vec<usize>; 2]>::new();
-    for (Communicator { state, .. }, call, memory) in calls {
-        if call.kind.is_point_to_point() && call.rank == state.rank() {
-            let pair = lengths.entry((Arc::as_ptr(state), mem::discriminant(memory))).or_default();
-            pair[usize::from(call.kind == Kind::Receive)].push(call.block_bytes());
-        }
+    for (side, kind) in [Kind::Send, Kind::Receive].into_iter().enumerate() {
+        to_self(kind).for_each(|(key, bytes)| lengths.entry(key).or_default()[side].push(bytes));
     }
     let Some([sent, received]) = lengths.values().find(|[sent, received]| sent != received) else {
         return Ok(());

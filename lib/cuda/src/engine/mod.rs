@@ -237,7 +237,9 @@ impl Engine {
     ///
     /// # Safety
     /// As for [`Self::launch`], for every call.
-    pub unsafe fn launch_group(calls: &[(&Self, Call, Stream)]) -> Result<()> {
+    pub unsafe fn launch_group<'a>(
+        calls: impl Iterator<Item = (&'a Self, &'a Call, Stream)>,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { launch::launch_group(calls) }
     }

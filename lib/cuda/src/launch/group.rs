@@ -9,16 +9,20 @@
 use std::ptr;
 
 use allfold_plan::Call;
+use smallvec::SmallVec;
 
 use super::Launcher;
 use crate::spares::SideStream;
 use crate::stream::{Event, Target};
 use crate::{Engine, Result, Stream};
 
+/// A list of calls starts with room for an all-to-all among this many ranks.
+const USUAL_RANKS: usize = 8;
+
 /// One communicator's part of a group.
 struct Part<'a> {
     engine: &'a Engine,
-    streams: Vec<Stream>,
+    streams: SmallVec<[Stream; 2]>,
     collectives: Vec<Call>,
     /// How many of those have been launched.
     launched: usize,
@@ -28,14 +32,16 @@ struct Part<'a> {
     has_rival: bool,
 }
 
-fn parts<'a>(calls: &[(&'a Engine, Call, Stream)]) -> Vec<Part<'a>> {
-    let mut parts: Vec<Part> = Vec::new();
-    for &(engine, call, stream) in calls {
+fn parts<'a>(
+    calls: impl Iterator<Item = (&'a Engine, &'a Call, Stream)>,
+) -> SmallVec<[Part<'a>; 1]> {
+    let mut parts = SmallVec::<[Part; 1]>::new();
+    for (engine, call, stream) in calls {
         let index =
             parts.iter().position(|part| ptr::eq(part.engine, engine)).unwrap_or_else(|| {
                 parts.push(Part {
                     engine,
-                    streams: Vec::new(),
+                    streams: SmallVec::new(),
                     collectives: Vec::new(),
                     launched: 0,
                     point_to_point: Vec::new(),
@@ -48,12 +54,14 @@ fn parts<'a>(calls: &[(&'a Engine, Call, Stream)]) -> Vec<Part<'a>> {
         if !part.streams.contains(&stream) {
             part.streams.push(stream);
         }
-        if call.kind.is_point_to_point() {
-            &mut part.point_to_point
-        } else {
-            &mut part.collectives
+        let list = match call.kind.is_point_to_point() {
+            true => &mut part.point_to_point,
+            false => &mut part.collectives,
+        };
+        if list.is_empty() {
+            list.reserve(2 * USUAL_RANKS);
         }
-        .push(call);
+        list.push(*call);
     }
     for index in 0..parts.len() {
         let part = &parts[index];
@@ -69,7 +77,9 @@ fn parts<'a>(calls: &[(&'a Engine, Call, Stream)]) -> Vec<Part<'a>> {
 
 /// # Safety
 /// Every call and stream is valid, and the buffers outlive the work on their streams.
-pub(crate) unsafe fn launch_group(calls: &[(&Engine, Call, Stream)]) -> Result<()> {
+pub(crate) unsafe fn launch_group<'a>(
+    calls: impl Iterator<Item = (&'a Engine, &'a Call, Stream)>,
+) -> Result<()> {
     let mut parts = parts(calls);
     let add_edges = |parts: &[Part], edge| {
         let mut forking = parts.iter().filter(|part| part.forks);
