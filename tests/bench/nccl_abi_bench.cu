@@ -11,7 +11,10 @@
 //   cell=COLLECTIVE,TYPE,OPERATOR,BYTES,aligned|unaligned
 //                    in place of those three, any number of times. Unaligned buffers start one element
 //                    past an allocation, and their blocks have an odd number of elements
-//   batch-ms=N       about how long each of the timed batches of calls takes; the default is 20
+//   beside=LIBRARY   another library in the same ranks, any number of times. They take turns batch by batch,
+//                    so that a busy host slows all alike, and each cell has a line for each in their order
+//   batches=N        timed batches of calls, whose median counts; the default is 5
+//   batch-ms=N       about how long each of them takes; the default is 20
 //   register         takes both buffers from ncclMemAlloc, and gives them to ncclCommRegister
 //   limit=SECONDS    ends a run that takes longer; the default is 60
 //   per-host=N       sets hosts apart by NCCL_HOSTID, each with this many of the processes
@@ -34,6 +37,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <list>
 #include <random>
 #include <set>
 #include <sstream>
@@ -50,7 +54,7 @@ const Words kCollectives = {"all-reduce", "reduce", "broadcast", "all-gather", "
 const Words kTypes = {"int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16", "float8e4m3", "float8e5m2"};
 const Words kOperators = {"sum", "prod", "max", "min", "avg", "premulsum"};
 const Words kAlignments = {"aligned", "unaligned"};
-constexpr int kRounds = 5, kMaxRanks = 64, kScalarOnHost = 1;
+constexpr int kMaxRanks = 64, kScalarOnHost = 1;
 
 struct Meeting { pthread_barrier_t barrier; UniqueId id; double micros[kMaxRanks], queued_at[kMaxRanks]; };
 
@@ -64,8 +68,8 @@ struct Cell {
 };
 
 struct Options {
-  const char* library = nullptr;
-  int ranks = 0, limit = 60, batch_ms = 20, per_host = 0, rest_ms = 0, row_bytes = 0, group = 0;
+  Words libraries;
+  int ranks = 0, limit = 60, batches = 5, batch_ms = 20, per_host = 0, rest_ms = 0, row_bytes = 0, group = 0;
   Cell usual;
   std::vector<size_t> sizes = {8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20};
   std::vector<Cell> cells;
@@ -161,105 +165,153 @@ static double release_together(Meeting* meeting, int rank, int ranks, volatile i
   return moment;
 }
 
-static void run_rank(const Options& options, Meeting* meeting, int rank) {
-  Library nccl(options.library);
-  auto meet = [&] { pthread_barrier_wait(&meeting->barrier); };
-  int ranks = options.ranks;
-  size_t capacity = 0;
-  for (const Cell& cell : options.cells) capacity = std::max(capacity, bytes_of(work_of(cell, rank, ranks)) + cell.unaligned * element_size(cell.type));
+// What a rank has whatever the library.
+struct Rank {
+  const Options& options;
+  Meeting* meeting;
+  int index;
+  cudaStream_t stream = nullptr;
+  int *wrong = nullptr, *released = nullptr;
 
-  char *in, *out;
-  int *wrong, *released;
-  cudaStream_t stream;
-  CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  for (auto buffer : {&in, &out}) {
-    if (options.registered) CHECK(nccl.ncclMemAlloc(buffer, capacity));
-    else CHECK(cudaMalloc(buffer, capacity));
-  }
-  CHECK(cudaMallocHost(&wrong, sizeof *wrong));
-  CHECK(cudaMallocHost(&released, sizeof *released));
-  *wrong = 0, *released = 1;
-  // Load the kernels now: a lazy load later would wait for a peer's running collective.
-  fill<<<1, 1, 0, stream>>>(Work(), in, out);
-  verify<<<1, 1, 0, stream>>>(Work(), out, wrong);
-  hold<<<1, 1, 0, stream>>>(released);
-  CHECK(cudaGetLastError());
-  CHECK(cudaStreamSynchronize(stream));
+  void meet() const { pthread_barrier_wait(&meeting->barrier); }
+};
 
-  void *comm = nullptr, *in_handle = nullptr, *out_handle = nullptr;
-  if (options.cells[0].collective != kCopy) {
-    if (rank == 0) CHECK(nccl.ncclGetUniqueId(&meeting->id));
-    meet();
-    double start = now_micros();
-    CHECK(nccl.ncclCommInitRank(&comm, ranks, meeting->id, rank));
-    if (rank == 0) printf("init_ms %.0f\n", (now_micros() - start) / 1e3);
-  }
-  if (comm && options.registered) {
-    CHECK(nccl.ncclCommRegister(comm, in, capacity, &in_handle));
-    CHECK(nccl.ncclCommRegister(comm, out, capacity, &out_handle));
-  }
-
-  if (!options.per_host) pin(rank, ranks);
+// One library's communicator and buffers on a rank.
+struct Contender {
+  Library nccl;
+  char *in = nullptr, *out = nullptr;
+  void *comm = nullptr, *handles[2] = {};
   std::set<std::string> rows;
-  for (const Cell& cell : options.cells) {
-    Work work = work_of(cell, rank, ranks);
-    const size_t skew = cell.unaligned * element_size(cell.type);
-    int calls = 2, op = cell.op;
+
+  Contender(const char* library, const Rank& rank, size_t capacity) : nccl(library) {
+    const Options& options = rank.options;
+    for (auto buffer : {&in, &out}) {
+      if (options.registered) CHECK(nccl.ncclMemAlloc(buffer, capacity));
+      else CHECK(cudaMalloc(buffer, capacity));
+    }
+    if (options.cells[0].collective == kCopy) return;
+    if (rank.index == 0) CHECK(nccl.ncclGetUniqueId(&rank.meeting->id));
+    rank.meet();
+    double start = now_micros();
+    CHECK(nccl.ncclCommInitRank(&comm, options.ranks, rank.meeting->id, rank.index));
+    if (rank.index == 0) printf("init_ms %.0f\n", (now_micros() - start) / 1e3);
+    if (options.registered) {
+      CHECK(nccl.ncclCommRegister(comm, in, capacity, &handles[0]));
+      CHECK(nccl.ncclCommRegister(comm, out, capacity, &handles[1]));
+    }
+    rank.meet();
+  }
+
+  ~Contender() {
+    for (void* handle : handles)
+      if (handle) CHECK(nccl.ncclCommDeregister(comm, handle));
+    if (comm) CHECK(nccl.ncclCommDestroy(comm));
+  }
+};
+
+// One contender's batches of one cell.
+class Trial {
+  const Rank& rank;
+  Contender& own;
+  const Cell& cell;
+  const Options& options = rank.options;
+  Work work = work_of(cell, rank.index, options.ranks);
+  const size_t skew = cell.unaligned * element_size(cell.type);
+  int calls = 2, op = cell.op;
+  cudaGraphExec_t replay = nullptr;
+  std::vector<double> times;
+
+  void make_calls() {
+    for (int i = 0; i < calls; i++)
+      if (options.group && work.collective == kAllReduce) call_as_group(own.nccl, work, op, options.group, own.in + skew, own.out + skew, own.comm, rank.stream);
+      else call(own.nccl, work, op, own.in + skew, own.out + skew, own.comm, rank.stream);
+  }
+
+  void capture() {
+    cudaGraph_t graph;
+    CHECK(cudaStreamBeginCapture(rank.stream, cudaStreamCaptureModeThreadLocal));
+    make_calls();
+    CHECK(cudaStreamEndCapture(rank.stream, &graph));
+    CHECK(cudaGraphInstantiateWithFlags(&replay, graph, 0));
+    CHECK(cudaGraphDestroy(graph));
+  }
+
+  void check_result() {
+    verify<<<256, 256, 0, rank.stream>>>(work, own.out + skew, rank.wrong);
+    CHECK(cudaStreamSynchronize(rank.stream));
+    if (!*rank.wrong) return;
+    fprintf(stderr, "rank %d: wrong result at %zu bytes of %s %s (%s)\n", rank.index, cell.bytes, kTypes[cell.type].c_str(),
+            kCollectives[cell.collective].c_str(), kOperators[cell.op].c_str());
+    _exit(1);
+  }
+
+ public:
+  Trial(const Rank& rank, Contender& own, const Cell& cell) : rank(rank), own(own), cell(cell) {
     double scalar;
     put(cell.type, &scalar, 0, kScalar);
-    if (cell.op == kPremulSum) CHECK(nccl.ncclRedOpCreatePreMulSum(&op, &scalar, cell.type, kScalarOnHost, comm));
-    std::vector<double> rounds;
-    auto batch = [&] {
-      for (int i = 0; i < calls; i++)
-        if (options.group && work.collective == kAllReduce) call_as_group(nccl, work, op, options.group, in + skew, out + skew, comm, stream);
-        else call(nccl, work, op, in + skew, out + skew, comm, stream);
-    };
-    cudaGraphExec_t replay = nullptr;
-    for (int round = -1; round <= kRounds; round++) {  // Rounds -1 and 0 warm up and size the rest.
-      work.round = round + 1;
-      fill<<<256, 256, 0, stream>>>(work, in + skew, out + skew);
-      CHECK(cudaStreamSynchronize(stream));
-      if (round > 0) usleep(1000 * options.rest_ms);
-      meet();
-      const bool holds = options.queued && round > 0;
-      if (holds) *released = 0, hold<<<1, 1, 0, stream>>>(released);
-      double start = now_micros();
-      if (replay) CHECK(cudaGraphLaunch(replay, stream));
-      else batch();
-      if (holds) start = release_together(meeting, rank, ranks, released);
-      CHECK(cudaStreamSynchronize(stream));
-      meeting->micros[rank] = (now_micros() - start) / calls;
-      meet();
-      double slowest = *std::max_element(meeting->micros, meeting->micros + ranks);
-      verify<<<256, 256, 0, stream>>>(work, out + skew, wrong);
-      CHECK(cudaStreamSynchronize(stream));
-      if (*wrong) {
-        fprintf(stderr, "rank %d: wrong result at %zu bytes of %s %s (%s)\n", rank, cell.bytes, kTypes[cell.type].c_str(),
-                kCollectives[cell.collective].c_str(), kOperators[cell.op].c_str());
-        _exit(1);
-      }
-      if (round == 0) calls = options.rest_ms ? 1 : std::clamp(int(1000 * options.batch_ms / slowest), 2, 200);
-      if (round > 0) rounds.push_back(slowest);
-      if (round == 0 && options.graph) {
-        cudaGraph_t graph;
-        CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-        batch();
-        CHECK(cudaStreamEndCapture(stream, &graph));
-        CHECK(cudaGraphInstantiateWithFlags(&replay, graph, 0));
-        CHECK(cudaGraphDestroy(graph));
-      }
-    }
-    if (replay) CHECK(cudaGraphExecDestroy(replay));
-    if (options.row_bytes) sum_rows(nccl, work, options.row_bytes, in, out, comm, stream, rows);
-    std::sort(rounds.begin(), rounds.end());
-    if (rank == 0) printf("bytes %zu median_us %.2f\n", bytes_of(work), rounds[kRounds / 2]);
-    if (cell.op == kPremulSum) CHECK(nccl.ncclRedOpDestroy(op, comm));
+    if (cell.op == kPremulSum) CHECK(own.nccl.ncclRedOpCreatePreMulSum(&op, &scalar, cell.type, kScalarOnHost, own.comm));
   }
-  if (rank == 0 && options.row_bytes) printf("different_rows %zu\n", rows.size());
-  meet();
-  for (void* handle : {in_handle, out_handle})
-    if (handle) CHECK(nccl.ncclCommDeregister(comm, handle));
-  if (comm) CHECK(nccl.ncclCommDestroy(comm));
+
+  // Batches -1 and 0 warm up and size the rest.
+  void run(int batch) {
+    work.round = batch + 1;
+    fill<<<256, 256, 0, rank.stream>>>(work, own.in + skew, own.out + skew);
+    CHECK(cudaStreamSynchronize(rank.stream));
+    if (batch > 0) usleep(1000 * options.rest_ms);
+    rank.meet();
+    const bool holds = options.queued && batch > 0;
+    if (holds) *rank.released = 0, hold<<<1, 1, 0, rank.stream>>>(rank.released);
+    double start = now_micros();
+    if (replay) CHECK(cudaGraphLaunch(replay, rank.stream));
+    else make_calls();
+    if (holds) start = release_together(rank.meeting, rank.index, options.ranks, rank.released);
+    CHECK(cudaStreamSynchronize(rank.stream));
+    rank.meeting->micros[rank.index] = (now_micros() - start) / calls;
+    rank.meet();
+    const double slowest = *std::max_element(rank.meeting->micros, rank.meeting->micros + options.ranks);
+    check_result();
+    if (batch > 0) times.push_back(slowest);
+    if (batch == 0) calls = options.rest_ms ? 1 : std::clamp(int(1000 * options.batch_ms / slowest), 2, 200);
+    if (batch == 0 && options.graph) capture();
+  }
+
+  void report() {
+    if (replay) CHECK(cudaGraphExecDestroy(replay));
+    if (options.row_bytes) sum_rows(own.nccl, work, options.row_bytes, own.in, own.out, own.comm, rank.stream, own.rows);
+    std::sort(times.begin(), times.end());
+    if (rank.index == 0) printf("bytes %zu median_us %.2f\n", bytes_of(work), times[times.size() / 2]);
+    if (cell.op == kPremulSum) CHECK(own.nccl.ncclRedOpDestroy(op, own.comm));
+  }
+};
+
+static void run_rank(const Options& options, Meeting* meeting, int index) {
+  Rank rank = {options, meeting, index};
+  CHECK(cudaStreamCreateWithFlags(&rank.stream, cudaStreamNonBlocking));
+  CHECK(cudaMallocHost(&rank.wrong, sizeof *rank.wrong));
+  CHECK(cudaMallocHost(&rank.released, sizeof *rank.released));
+  *rank.wrong = 0, *rank.released = 1;
+  // Load the kernels now: a lazy load later would wait for a peer's running collective.
+  fill<<<1, 1, 0, rank.stream>>>(Work(), nullptr, nullptr);
+  verify<<<1, 1, 0, rank.stream>>>(Work(), nullptr, rank.wrong);
+  hold<<<1, 1, 0, rank.stream>>>(rank.released);
+  CHECK(cudaGetLastError());
+  CHECK(cudaStreamSynchronize(rank.stream));
+
+  size_t capacity = 0;
+  for (const Cell& cell : options.cells) capacity = std::max(capacity, bytes_of(work_of(cell, index, options.ranks)) + cell.unaligned * element_size(cell.type));
+  std::list<Contender> contenders;
+  for (const std::string& library : options.libraries) contenders.emplace_back(library.c_str(), rank, capacity);
+  if (!options.per_host) pin(index, options.ranks);
+  for (const Cell& cell : options.cells) {
+    std::list<Trial> trials;
+    for (Contender& contender : contenders) trials.emplace_back(rank, contender, cell);
+    for (int batch = -1; batch <= options.batches; batch++)
+      for (Trial& trial : trials) trial.run(batch);
+    for (Trial& trial : trials) trial.report();
+  }
+  for (Contender& contender : contenders)
+    if (index == 0 && options.row_bytes) printf("different_rows %zu\n", contender.rows.size());
+  rank.meet();
 }
 
 template <class Choice> static bool parse_word(const Words& known, const std::string& word, Choice& choice) {
@@ -284,6 +336,8 @@ static bool parse_option(const std::string& option, Options& options) {
   if (name == "per-host") return (options.per_host = atoi(value.c_str())) > 0;
   if (name == "rest-ms") return (options.rest_ms = atoi(value.c_str())) > 0;
   if (name == "limit") return (options.limit = atoi(value.c_str())) > 0;
+  if (name == "beside") return !options.libraries.emplace_back(value).empty();
+  if (name == "batches") return (options.batches = atoi(value.c_str())) > 0;
   if (name == "batch-ms") return (options.batch_ms = atoi(value.c_str())) > 0;
   if (name == "type") return parse_word(kTypes, value, options.usual.type);
   if (name == "collective") return parse_word(kCollectives, value, options.usual.collective);
@@ -302,7 +356,7 @@ static bool parse_option(const std::string& option, Options& options) {
 
 static bool parse(int argc, char** argv, Options& options) {
   if (argc < 4) return false;
-  options.library = argv[1];
+  options.libraries = {argv[1]};
   options.threads = std::string(argv[2]) == "threads";
   options.ranks = atoi(argv[3]);
   if (!options.threads && std::string(argv[2]) != "processes") return false;
@@ -317,7 +371,7 @@ int main(int argc, char** argv) {
   Options options;
   if (!parse(argc, argv, options)) {
     fprintf(stderr, "usage: %s LIBRARY threads|processes RANKS [collective=NAME] [type=NAME] [sizes=BYTES,...]\n"
-                    "       [cell=...] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N] [group=N] [graph] [queued] [row=BYTES]\n", argv[0]);
+                    "       [cell=...] [beside=LIBRARY] [batches=N] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N] [group=N] [graph] [queued] [row=BYTES]\n", argv[0]);
     return 2;
   }
   setvbuf(stdout, nullptr, _IOLBF, 0);

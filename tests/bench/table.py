@@ -8,7 +8,6 @@ status is 1 if a run failed or a result was wrong.
 from __future__ import annotations
 
 import argparse
-import functools
 import itertools
 import random
 import re
@@ -16,7 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,22 +69,17 @@ def times(
     cells: list[Cell],
     options: Sequence[str] = (BATCH,),
     settings: Mapping[str, str] = {},
+    beside: Sequence[Path] = (),
 ) -> list[float]:
+    """For each cell, the time of `library` and then of those `beside` it."""
     command = [gpu.program, library, "processes", str(ranks), *options]
+    command += [f"beside={it}" for it in beside]
     command += [f"limit={gpu.limit}", *(f"cell={cell}" for cell in cells)]
     text = output_of(command, {**gpu.environment(ranks, mps=True), **settings})
     micros = re.findall(r"^bytes \d+ median_us ([\d.]+)$", text, re.M)
-    if len(micros) != len(cells):
+    if len(micros) != len(cells) * (1 + len(beside)):
         raise OSError(f"{library} gave {len(micros)} times for {len(cells)} cells")
     return list(map(float, micros))
-
-
-def medians(
-    libraries: Sequence[Path], rounds: int, times_of: Callable[[Path], list[float]]
-) -> list[list[float]]:
-    """Each library's median time for each cell. The libraries take turns."""
-    turns = [[times_of(library) for library in libraries] for _ in range(rounds)]
-    return [list(map(statistics.median, zip(*own))) for own in zip(*turns)]
 
 
 def report(rows: list[tuple[int, Cell, float, float]], target: float, peer: str) -> str:
@@ -125,15 +119,17 @@ def main() -> None:
     option("--seed", type=int, default=0)
     option("--group", type=positive, help="make each all-reduce as a group of so many")
     option("--queued", action="store_true", help="leave out the time of the host's launches")
-    option("--rounds", type=positive, default=1, help="turns for each library; the median counts")
+    option("--batches", type=positive, default=5, help="turns for each library in a cell")
+    option("--rounds", type=positive, default=1, help="runs of the program; the median counts")
     option("--target", type=float, default=1.1, help="count the cells whose ratio is under this")
-    option("--timeout", type=positive, default=240, help="seconds for one program's turn")
+    option("--timeout", type=positive, default=240, help="seconds for one run of the program")
     option("--shared-network", action="store_true", help="make no network namespace")
     arguments = parser.parse_args()
     if not arguments.shared_network:
         isolate()
-    libraries, rows = (arguments.library, arguments.nccl), []
-    options = [BATCH, *[f"group={arguments.group}"] * bool(arguments.group)]
+    rows = []
+    options = [BATCH, f"batches={arguments.batches}"]
+    options += [f"group={arguments.group}"] * bool(arguments.group)
     options += ["queued"] * arguments.queued
     with tempfile.TemporaryDirectory() as folder:
         peers = [arguments.nccl]
@@ -142,11 +138,14 @@ def main() -> None:
             with gpu.mps():
                 for ranks in arguments.ranks:
                     cells = arguments.cell + sample(arguments.sample, 100 * arguments.seed + ranks)
-                    turn = functools.partial(times, gpu, ranks=ranks, cells=cells, options=options)
-                    ours, theirs = medians(libraries, arguments.rounds, turn)
+                    rounds = [
+                        times(gpu, arguments.library, ranks, cells, options, beside=peers)
+                        for _ in range(arguments.rounds)
+                    ]
+                    both = list(map(statistics.median, zip(*rounds)))
                     if not gpu.used_mps():
                         raise OSError("the programs ran, but not under MPS")
-                    rows += zip(itertools.repeat(ranks), cells, ours, theirs)
+                    rows += zip(itertools.repeat(ranks), cells, both[::2], both[1::2])
         finally:
             if rows:
                 print(f"{gpu.description}. {report(rows, arguments.target, *gpu.peers)}")

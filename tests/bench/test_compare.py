@@ -165,8 +165,8 @@ def table(options):
 
 def test_the_table_puts_its_worst_cells_first(gpu_command):
     gpu_command(
-        'for word; do case "$1 $3 $word" in *ours*" 3 cell="*) t=8 ;; *ours*cell=*) t=1 ;;\n'
-        '*cell=*) t=4 ;; *) continue ;; esac; echo "bytes 8 median_us $t.0"; done',
+        'for word; do case "$3 $word" in "3 cell="*) t=8 ;; *cell=*) t=1 ;; *) continue ;; esac\n'
+        'printf "bytes 8 median_us %s.0\\n" $t 4; done',
         "mps",
     )
     lines = table("--ranks 2 3 --sample 3")
@@ -174,10 +174,10 @@ def test_the_table_puts_its_worst_cells_first(gpu_command):
     assert [line[:12] for line in lines[4:]] == ["| 0.50 | 3 |"] * 3 + ["| 4.00 | 2 |"] * 3
 
 
-def test_the_table_takes_each_cells_median_of_alternating_rounds(gpu_command):
-    body = """case "$*" in *" queued "*) ;; *) exit 1 ;; esac
+def test_the_table_takes_each_cells_median_of_rounds_with_both_libraries(gpu_command):
+    body = """case "$*" in *ours*" queued beside="*theirs*) ;; *) exit 1 ;; esac
               printf 'bytes 8 median_us %s\\n' $(head -n 1 times); sed -i 1d times"""
     gpu_command(body, "mps")
-    Path("times").write_text("1 5\n3 4\n20 9\n2 40\n2 3\n1 1\n")
+    Path("times").write_text("1 3 5 4\n20 2 9 40\n2 1 3 1\n")
     lines = table("--ranks 2 --sample 2 --rounds 3 --queued --target 0.95")
     assert lines[0].endswith("worst 0.80, best 1.00, 1 under 0.95")
