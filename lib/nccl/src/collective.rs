@@ -92,7 +92,8 @@ pub(crate) fn barrier(comm: ncclComm_t) -> Result {
     unsafe { dispatch(handle::find(comm)?, Call::BARRIER, Placement::HOST) }
 }
 
-#[inline]
+/// Each function has its own copy, in which most of the checks fold away with its `kind`.
+#[inline(always)]
 unsafe fn submit(
     kind: Kind,
     input: *const c_void,
@@ -114,7 +115,7 @@ unsafe fn submit(
     let stream = Stream(stream.cast());
     // SAFETY: the caller's contract.
     unsafe {
-        let placement = Placement::of(member.communicator()?, &call, stream)?;
+        let placement = Placement::of(member.communicator()?, &call, stream, group::is_open())?;
         if !config.is_null() {
             configure(&member, &call, config, stream)?;
         }

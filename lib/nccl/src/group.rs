@@ -60,7 +60,7 @@ pub(crate) fn is_open() -> bool {
 
 pub(crate) fn start() -> Result {
     if DEPTH.replace(DEPTH.get() + 1) == 0 {
-        placement::remember_allocations(true);
+        placement::forget_allocations();
     }
     Ok(())
 }
@@ -78,7 +78,9 @@ pub(crate) unsafe fn add_call(member: Held, call: Call, placement: Placement) ->
     with_group(|group| {
         group.members.push(member);
         group.calls.push((communicator, call, placement.memory));
-        group.streams.extend(placement.after.map(|stream| (communicator, stream)));
+        if let Some(stream) = placement.after {
+            group.streams.push((communicator, stream));
+        }
         Ok(())
     })
 }
@@ -153,7 +155,6 @@ pub(crate) fn end() -> Result<Progress> {
         return Ok(Progress::Done);
     }
     GROUP_IS_JOINING.set(false);
-    placement::remember_allocations(false);
     // A thread whose storage has gone can have queued nothing. Exit handlers end such groups.
     GROUP.try_with(|group| Ending(&mut group.borrow_mut()).run()).unwrap_or(Ok(Progress::Done))
 }
@@ -242,10 +243,10 @@ impl Ending<'_> {
         }
         run_one_sided(false)?;
         if !calls.is_empty() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller's promise, and `add_call` has validated each call.
             unsafe {
                 streams.iter().try_for_each(|&(on, stream)| raw::wait_for_stream(on, stream))?;
-                raw::run_group(calls)?;
+                raw::run_valid_group(calls)?;
             }
         }
         run_one_sided(true)

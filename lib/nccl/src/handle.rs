@@ -30,7 +30,7 @@ pub(crate) fn create(member: Member) -> Result<(ncclComm_t, Held)> {
 }
 
 /// The member behind a live handle of this process.
-#[inline]
+#[inline(always)]
 pub(crate) fn find(comm: ncclComm_t) -> Result<Held> {
     find_unless_inherited(comm)?.ok_or_else(|| {
         Error::InvalidUsage(
@@ -42,7 +42,7 @@ pub(crate) fn find(comm: ncclComm_t) -> Result<Held> {
 
 /// As [`find`], with `None` for a handle that came through `fork`. Such a member is never touched
 /// or dropped, since its threads and the locks that they held stayed with the parent.
-#[inline]
+#[inline(always)]
 pub(crate) fn find_unless_inherited(comm: ncclComm_t) -> Result<Option<Held>> {
     let ticket = unpack(comm);
     if pack(ticket) != comm.addr() {

@@ -91,7 +91,7 @@ unsafe fn even(
     let call = Call { count, ..describe(&member, kind, input, output, codes)? };
     // SAFETY: the caller's contract.
     unsafe {
-        let placement = Placement::of(member.communicator()?, &call, stream)?;
+        let placement = Placement::of(member.communicator()?, &call, stream, group::is_open())?;
         dispatch(member, call, placement)
     }
 }
@@ -123,7 +123,7 @@ unsafe fn uneven(
             )?)),
         });
         let uneven = UnevenCall::cut(communicator, &call, [read?, written?], [None; 2])?;
-        let placement = Placement::of(communicator, &sample(&uneven), stream)?;
+        let placement = Placement::of(communicator, &sample(&uneven), stream, group::is_open())?;
         dispatch(member, uneven.call(), placement)?;
         group::keep(uneven)
     }

@@ -26,13 +26,14 @@ impl Placement {
         communicator: &Communicator,
         call: &Call,
         stream: Stream,
+        is_in_group: bool,
     ) -> Result<Self> {
         let device = Self { memory: Memory::Device(stream), after: None };
         if call.count == 0 {
             // Every rank must choose alike, and an empty call's pointers say nothing.
             return Ok(if communicator.gpu().is_some() { device } else { Self::HOST });
         }
-        match (arguments(communicator, call), raw::reaches_pageable(communicator)) {
+        match (arguments(communicator, call, is_in_group), raw::reaches_pageable(communicator)) {
             ((Some(_), None), _) => Ok(device),
             // Ranks other than a root see only one of the buffers, and might choose the host.
             ((Some(_), Some(_)), true) if !call.kind.has_root() => Ok(device),
@@ -55,6 +56,7 @@ impl Placement {
 fn arguments(
     communicator: &Communicator,
     call: &Call,
+    is_in_group: bool,
 ) -> (Option<&'static str>, Option<&'static str>) {
     let is_root = call.rank as usize == communicator.rank();
     let (read, written) = call.kind.blocks(is_root, communicator.size() as u32);
@@ -63,8 +65,11 @@ fn arguments(
         Scalar::At(address) => ptr::with_exposed_provenance(address),
         Scalar::Value(_) => ptr::null(),
     };
-    let is_stream_ordered =
-        if REMEMBERS.get() { is_known_or_stream_ordered } else { raw::is_stream_ordered };
+    let is_stream_ordered = if is_in_group && communicator.gpu().is_some() {
+        is_known_or_stream_ordered
+    } else {
+        raw::is_stream_ordered
+    };
     let (mut on_gpu, mut on_host) = (None, None);
     let mut classify = |name, address: *const u8, is_used| {
         // A NULL buffer is left for validation to report.
@@ -97,24 +102,19 @@ enum Question {
 }
 
 thread_local! {
-    /// Apart from the rest, so that a call outside any group reads one plain byte.
-    static REMEMBERS: Cell<bool> = const { Cell::new(false) };
     static KNOWN: Known = const {
         let allocations = [const { Cell::new((0, 0)) }; 4];
         Known { next: Cell::new(Question::First), learnt: Cell::new(0), allocations }
     };
 }
 
-/// Says whether to remember allocations from now on, starting with none.
+/// Call it as a group opens, since the last one's buffers may have been freed.
 #[inline]
-pub(crate) fn remember_allocations(remembers: bool) {
-    REMEMBERS.set(remembers);
-    if remembers {
-        KNOWN.with(|known| {
-            known.next.set(Question::First);
-            known.learnt.set(0);
-        });
-    }
+pub(crate) fn forget_allocations() {
+    KNOWN.with(|known| {
+        known.next.set(Question::First);
+        known.learnt.set(0);
+    });
 }
 
 #[inline]

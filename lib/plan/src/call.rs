@@ -268,7 +268,7 @@ impl Call {
     }
 
     /// The bytes that `rank` of `ranks` reads in an even call, and the bytes that it writes.
-    #[inline]
+    #[inline(always)]
     pub const fn buffer_bytes(&self, rank: u32, ranks: u32) -> (usize, usize) {
         let (read, written) = self.kind.blocks(self.rank == rank, ranks);
         (read as usize * self.block_bytes(), written as usize * self.block_bytes())

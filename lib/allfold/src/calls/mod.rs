@@ -14,6 +14,7 @@ pub use self::{estimate::estimate, request::Request, validate::validate};
 use crate::{
     Communicator, Result,
     backend::{Backend, Memory},
+    state::State,
 };
 
 /// Runs a host call to its end, or queues a GPU call.
@@ -23,7 +24,7 @@ use crate::{
 /// them until the call is over. A stream is valid, and belongs to the communicator's GPU. An uneven
 /// call comes from an [`UnevenCall`](crate::raw::UnevenCall) of this communicator, which lives
 /// until a host call is over or a GPU call is queued.
-#[inline]
+#[inline(always)]
 pub unsafe fn run(communicator: &Communicator, call: &Call, memory: Memory) -> Result<()> {
     let state = &*communicator.state;
     if call.kind.is_point_to_point() && call.rank == state.rank() {
@@ -31,8 +32,15 @@ pub unsafe fn run(communicator: &Communicator, call: &Call, memory: Memory) -> R
         return unsafe { run_group(&[(communicator, *call, memory)]) };
     }
     validate(communicator, call)?;
-    let _range = state.nvtx.map(|it| it.range(call.kind));
     // SAFETY: the call is valid, and the rest is the caller's promise.
+    unsafe { run_valid(state, call, memory) }
+}
+
+/// Not inlined, so that each entry point can afford a [`validate`] that is made for its kind.
+#[inline(never)]
+unsafe fn run_valid(state: &State, call: &Call, memory: Memory) -> Result<()> {
+    let _range = state.nvtx.map(|it| it.range(call.kind));
+    // SAFETY: the caller's promise.
     let submitted = unsafe {
         match memory {
             Memory::Host => state.backends().host.submit(call, memory),
@@ -48,9 +56,20 @@ pub unsafe fn run(communicator: &Communicator, call: &Call, memory: Memory) -> R
 /// # Safety
 /// As for [`run`], for each call.
 pub unsafe fn run_group(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
+    validate_all(calls)?;
+    // SAFETY: the calls are valid, and the rest is the caller's promise.
+    unsafe { run_valid_group(calls) }
+}
+
+/// As [`run_group`], for a caller that checks each call as it is made.
+///
+/// # Safety
+/// As for [`run_group`], and each call has passed [`validate`].
+pub unsafe fn run_valid_group(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
+    // The process may have forked since, or the group's own meetings have suspended a communicator.
+    calls.iter().try_for_each(|(communicator, ..)| communicator.state.check_usable())?;
     if let Some(communicator) = sole_exchanger(calls) {
         let (state, calls) = (&communicator.state, calls.iter().map(|(_, call, _)| call));
-        calls.clone().try_for_each(|call| validate(communicator, call))?;
         let _range = state.nvtx.map(|it| it.range("group"));
         // SAFETY: the calls are valid, and the rest is the caller's promise.
         let outcome = unsafe { state.backends().host.run_point_to_point(calls) };
@@ -67,7 +86,8 @@ pub unsafe fn run_group(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
 /// test, `Ok` from a wait or an error other than [`Error::Interrupted`](crate::Error::Interrupted),
 /// or has been dropped.
 pub unsafe fn start(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> {
-    // SAFETY: the caller's promise.
+    validate_all(calls)?;
+    // SAFETY: the calls are valid, and the rest is the caller's promise.
     let mut request = unsafe { submit_group(calls) }?;
     // Peers need not wait for the caller's first test. The request keeps any error.
     _ = request.test();
@@ -87,9 +107,14 @@ fn sole_exchanger<'a>(calls: &[(&'a Communicator, Call, Memory)]) -> Option<&'a 
     calls.iter().all(fits).then_some(first)
 }
 
+fn validate_all(calls: &[(&Communicator, Call, Memory)]) -> Result<()> {
+    calls.iter().try_for_each(|(communicator, call, _)| validate(communicator, call))
+}
+
+/// # Safety
+/// As for [`start`], and each call has passed [`validate`].
 #[inline]
 unsafe fn submit_group(calls: &[(&Communicator, Call, Memory)]) -> Result<Request> {
-    calls.iter().try_for_each(|(communicator, call, _)| validate(communicator, call))?;
     validate::check_sends_to_self(calls)?;
     let _range = match calls {
         [(on, call, _)] => on.state.nvtx.map(|it| it.range(call.kind)),

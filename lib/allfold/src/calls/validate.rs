@@ -11,7 +11,7 @@ use crate::{Communicator, Error, Result, backend::Memory, ranks::check_rank};
 /// other than in place.
 ///
 /// In place, the shorter buffer is this rank's block of the longer one.
-#[inline]
+#[inline(always)]
 pub fn validate(communicator: &Communicator, call: &Call) -> Result<()> {
     let state = &*communicator.state;
     state.check_usable()?;
@@ -60,7 +60,7 @@ enum Flaw {
     Overlap,
 }
 
-#[inline]
+#[inline(always)]
 fn check_buffers(call: &Call, rank: u32, size: u32) -> Result<(), Flaw> {
     // Every rank gives the same verdict on a size, whichever of them is the root.
     let (read, written) = call.kind.blocks(true, size);

@@ -22,7 +22,7 @@ pub use self::{
 use crate::{Communicator, Result, UniqueId, log};
 pub use crate::{
     backend::Memory,
-    calls::{Request, estimate, run, run_group, start, validate},
+    calls::{Request, estimate, run, run_group, run_valid_group, start, validate},
     join::{Pending, join_job, join_through_store, recover},
     one_sided::{
         OneSidedCall, Put, SIGNALS, Signals, WindowId, deregister_window, has_host_windows_only,
