@@ -72,9 +72,7 @@ impl Collectives {
         self.timer.begin(call.block_bytes(), &self.journal);
         let short_cut = &mut self.short_cuts[call.kind as usize];
         let mut steps = None;
-        if short_cut.serves(fingerprint)
-            || short_cut.adapt(call, fingerprint, self.planner.plan(call))
-        {
+        if short_cut.serves(fingerprint) || short_cut.adapt(call, fingerprint, &mut self.planner) {
             // SAFETY: the caller's promise.
             let taken =
                 unsafe { short_cut.run(call, fingerprint, &mut self.worker, &mut self.timer) }?;

@@ -105,7 +105,7 @@ impl Executor {
         let neighbours = (0..bootstrap.size()).filter(is_near).count();
         let cache_bytes =
             cache_bytes.unwrap_or(profile::cache_bytes(collectives.is_crowded(), neighbours));
-        let journal = Journal::new(times_every_call);
+        let journal = Journal::new(times_every_call, &collectives);
         Ok(Self {
             bootstrap: bootstrap.clone(),
             traffic: [&collectives, &point_to_point].map(|worker| Arc::clone(worker.traffic())),

@@ -8,7 +8,7 @@
 use std::{ops::Range, ptr};
 
 use allfold_fold::{Form, Output, Reduction, Source, copy};
-use allfold_plan::{Action, Call, Fingerprint, Place, Plan, Step};
+use allfold_plan::{Action, Call, Fingerprint, Place, Plan, Planner, Step};
 use allfold_transport::{Header, Outcome, Payload, Worker};
 
 use crate::{inbound::Expected, run::payload, timer::Timer, waiting::soon};
@@ -54,11 +54,21 @@ impl ShortCut {
         self.serves == Some(fingerprint.unnumbered())
     }
 
-    /// Makes this serve the call, unless that is too long or `plan` is not plain. Says whether it
+    /// Makes this serve the call, unless that is too long or its plan is not plain. Says whether it
     /// does.
-    pub(crate) fn adapt(&mut self, call: &Call, fingerprint: Fingerprint, plan: &Plan) -> bool {
+    #[inline(always)]
+    pub(crate) fn adapt(
+        &mut self,
+        call: &Call,
+        fingerprint: Fingerprint,
+        planner: &mut Planner,
+    ) -> bool {
+        call.block_bytes() <= MOST_BYTES && self.follow(call, fingerprint, planner.plan(call))
+    }
+
+    fn follow(&mut self, call: &Call, fingerprint: Fingerprint, plan: &Plan) -> bool {
         let bytes = call.block_bytes();
-        if bytes > MOST_BYTES || !plan.is_plain(bytes) {
+        if !plan.is_plain(bytes) {
             return false;
         }
         (self.serves, self.bytes) = (Some(fingerprint.unnumbered()), bytes);
@@ -222,7 +232,7 @@ fn arrival(
 #[cfg(test)]
 mod tests {
     use allfold_fold::Operator;
-    use allfold_plan::{Kind, Memory, Planner, Profile, Topology};
+    use allfold_plan::{Kind, Memory, Profile, Topology};
 
     use super::*;
 
@@ -232,7 +242,7 @@ mod tests {
         let mut serves = |call: Call| {
             let (mut short_cut, of) =
                 (ShortCut::default(), |n| Fingerprint::of(&call, n, Memory::Host));
-            short_cut.adapt(&call, of(3), planner.plan(&call)) && short_cut.serves(of(4))
+            short_cut.adapt(&call, of(3), &mut planner) && short_cut.serves(of(4))
         };
         for kind in Kind::ALL.into_iter().take_while(|kind| !kind.is_point_to_point()) {
             let call = Call { kind, count: 8, ..Call::BARRIER };

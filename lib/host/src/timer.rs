@@ -6,6 +6,7 @@
 use std::{
     collections::VecDeque,
     mem,
+    ops::Range,
     sync::{Arc, Mutex},
     time::Instant,
 };
@@ -14,8 +15,10 @@ use allfold_os::{lock, now};
 use allfold_plan::{Fingerprint, Record, Wait};
 use allfold_transport::Worker;
 
-/// A call with blocks of this size takes long enough to hide the clock.
+/// A call with blocks of this size takes long enough over TCP to hide the clock.
 const TIMED_BYTES: usize = 16 << 10;
+/// The faster transports need this much as well, in the blocks of all ranks together.
+const TIMED_TOTAL_BYTES: usize = 256 << 10;
 /// About a microsecond of trying. Where ranks outnumber cores, one try may take a time slice.
 const UNTIMED_TRIES: u32 = 32;
 /// The most records that wait for the watcher: usually, and when every call is timed.
@@ -28,14 +31,24 @@ pub(crate) type Stalled = (Wait, Instant);
 /// The records that the watcher has yet to take.
 pub(crate) struct Journal {
     times_every_call: bool,
+    /// A call with blocks of this size is timed from its start.
+    timed_bytes: usize,
     /// With the number of older ones that had no room.
     records: Mutex<(VecDeque<Record>, u64)>,
 }
 
 impl Journal {
-    pub(crate) fn new(times_every_call: bool) -> Arc<Self> {
+    pub(crate) fn new(times_every_call: bool, worker: &Worker) -> Arc<Self> {
+        let timed_bytes = match (times_every_call, worker.uses_tcp()) {
+            (true, _) => 0,
+            (false, true) => TIMED_BYTES,
+            (false, false) => {
+                TIMED_BYTES.max(TIMED_TOTAL_BYTES / worker.bootstrap().size() as usize)
+            }
+        };
         Arc::new(Self {
             times_every_call,
+            timed_bytes,
             records: Mutex::new((VecDeque::with_capacity(RECORDS), 0)),
         })
     }
@@ -74,7 +87,7 @@ impl Timer {
     /// Call it as an operation begins, on a timer that is new or has been finished.
     #[inline(always)]
     pub(crate) fn begin(&mut self, block_bytes: usize, journal: &Journal) {
-        if block_bytes >= TIMED_BYTES || journal.times_every_call {
+        if block_bytes >= journal.timed_bytes {
             self.start = now();
         }
     }
@@ -84,7 +97,7 @@ impl Timer {
     pub(crate) fn note(&mut self, moved: bool, holdout: Option<u32>, worker: &mut Worker) {
         if moved || holdout != self.holdout {
             if self.stuck_since != 0 {
-                self.end_wait(worker);
+                self.end_wait(now(), worker);
             }
             (self.holdout, self.tries) = (holdout, 0);
             self.seen_since.take_if(|_| moved);
@@ -92,14 +105,35 @@ impl Timer {
         if holdout.is_some() && self.stuck_since == 0 {
             self.tries += 1;
             if self.tries >= UNTIMED_TRIES || worker.is_crowded() {
-                self.stuck_since = now();
-                self.start = if self.start == 0 { self.stuck_since } else { self.start };
+                self.begin_wait(now());
             }
         }
     }
 
-    fn end_wait(&mut self, worker: &mut Worker) {
-        let time = now() - mem::take(&mut self.stuck_since);
+    /// Stands for the notes of a whole wait that the caller has timed, and that goes on unless it
+    /// `is_over`.
+    pub(crate) fn note_wait(
+        &mut self,
+        peer: u32,
+        time: Range<u64>,
+        is_over: bool,
+        worker: &mut Worker,
+    ) {
+        self.holdout = Some(peer);
+        self.begin_wait(time.start);
+        if is_over {
+            self.end_wait(time.end, worker);
+            self.holdout = None;
+        }
+    }
+
+    fn begin_wait(&mut self, start: u64) {
+        self.stuck_since = start;
+        self.start = if self.start == 0 { start } else { self.start };
+    }
+
+    fn end_wait(&mut self, end: u64, worker: &mut Worker) {
+        let time = end - mem::take(&mut self.stuck_since);
         self.holdout.inspect(|&peer| worker.count_wait(peer, time));
         (self.waited, self.longest) = (self.waited + time, self.longest.max((time, self.holdout)));
     }

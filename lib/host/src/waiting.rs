@@ -25,18 +25,18 @@ pub(crate) fn soon<T>(
     timer: &mut Timer,
     mut attempt: impl FnMut(&mut Worker) -> Outcome<Option<T>>,
 ) -> Outcome<Option<T>> {
-    let mut waiter = Waiter::new();
-    while waiter.is_brief() && !worker.bootstrap().has_failed() {
-        timer.note(false, Some(worker.holdout()), worker);
+    let (mut waiter, holdout, mut result) = (Waiter::new(), worker.holdout(), None);
+    while result.is_none() && waiter.is_brief() && !worker.bootstrap().has_failed() {
         worker.flush()?;
         waiter.watch(worker)?;
         waiter.pause(Duration::MAX);
-        if let Some(result) = attempt(worker)? {
-            timer.note(true, None, worker);
-            return Ok(Some(result));
-        }
+        result = attempt(worker)?;
     }
-    Ok(None)
+    // The waiter has looked at the clock, and where ranks outnumber cores each further look counts.
+    if let Some(span) = waiter.span() {
+        timer.note_wait(holdout, span, result.is_some(), worker);
+    }
+    Ok(result)
 }
 
 /// Operations that have been started, each with an `H` that holds its executor.

@@ -142,6 +142,7 @@ impl Plan {
     }
 
     /// In units, given the bytes that one takes as an element and as a partial result.
+    #[inline(always)]
     pub(crate) fn widest_chunk(&self, [element, partial]: [usize; 2], align: usize) -> usize {
         let Limits { message_bytes, network_partial_bytes, round_bytes, scratch_bytes, .. } =
             self.limits;

@@ -7,13 +7,14 @@
 use std::{
     cell::Cell,
     hint,
+    ops::Range,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use allfold_os::Descriptor;
+use allfold_os::{Descriptor, now};
 use rustix::{
     event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll},
     thread::futex,
@@ -42,7 +43,7 @@ const NAP: Duration = Duration::from_millis(1);
 
 thread_local! {
     /// When the thread's last two costly yields ended, the older first.
-    static COSTLY_YIELDS: Cell<[Option<Instant>; 2]> = const { Cell::new([None; 2]) };
+    static COSTLY_YIELDS: Cell<[Option<u64>; 2]> = const { Cell::new([None; 2]) };
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -72,7 +73,8 @@ enum Stage {
 pub struct Waiter {
     stage: Stage,
     tries: u32,
-    since: Option<Instant>,
+    /// Its first and its latest look at the clock.
+    span: Option<Range<u64>>,
     crowded: bool,
     /// Whether a watched worker has network peers, whom a futex cannot wait for.
     polls: bool,
@@ -91,7 +93,7 @@ impl Waiter {
     /// Starts over, after progress.
     #[inline]
     pub fn reset(&mut self) {
-        (self.stage, self.tries, self.since, self.polls) = (Stage::Spinning, 0, None, false);
+        (self.stage, self.tries, self.span, self.polls) = (Stage::Spinning, 0, None, false);
         self.alarms.clear();
         self.interests.clear();
     }
@@ -100,6 +102,13 @@ impl Waiter {
     #[inline]
     pub fn is_brief(&self) -> bool {
         matches!(self.stage, Stage::Spinning | Stage::Yielding)
+    }
+
+    /// When the wait's spinning and yielding began and ended, in the time of [`now`] and to about a
+    /// microsecond. `None` if it was shorter than that.
+    #[inline]
+    pub fn span(&self) -> Option<Range<u64>> {
+        self.span.clone()
     }
 
     /// Makes the next [`pause`](Self::pause) end when anything that `worker` has refused may
@@ -146,13 +155,16 @@ impl Waiter {
     }
 
     fn pause_longer(&mut self, limit: Duration) {
-        let now = Instant::now();
-        let waited = now - *self.since.get_or_insert(now);
+        let before = now();
+        let span = self.span.get_or_insert(before..before);
+        span.end = before;
+        let between = |earlier: u64, later: u64| Duration::from_nanos(later - earlier);
+        let waited = between(span.start, before);
         self.stage = match self.stage {
             Stage::Spinning if !self.crowded && waited < SPIN => Stage::Spinning,
             Stage::Spinning | Stage::Yielding => {
                 let [older, newer] = COSTLY_YIELDS.get();
-                let shunned = older.is_some_and(|then| now - then < SHUN_YIELDS);
+                let shunned = older.is_some_and(|then| between(then, before) < SHUN_YIELDS);
                 let (longest, costly) = match self.crowded {
                     true => (YIELD_IF_CROWDED, YIELD_IF_CROWDED),
                     false => (YIELD, COSTLY_YIELD),
@@ -161,8 +173,9 @@ impl Waiter {
                     Stage::Announcing
                 } else {
                     thread::yield_now();
-                    if now.elapsed() >= costly {
-                        COSTLY_YIELDS.set([newer, Some(Instant::now())]);
+                    span.end = now();
+                    if between(before, span.end) >= costly {
+                        COSTLY_YIELDS.set([newer, Some(span.end)]);
                     }
                     Stage::Yielding
                 }
