@@ -184,10 +184,11 @@ int cuMemHostGetDevicePointer_v2(void **device, void *host, unsigned flags) { NE
 int cuMemsetD32Async(unsigned *to, unsigned value, size_t words, void *stream) { NEEDS_CONTEXT; while (words) to[--words] = value; return OK; }
 int cuMemcpyAsync(void *to, const void *from, size_t size, void *stream) { NEEDS_CONTEXT; memmove(to, from, size); return OK; }
 
-int cuPointerGetAttribute(unsigned *value, int attribute, void *address) {
+int cuPointerGetAttributes(unsigned count, const int *attributes, unsigned **values, void *address) {
     enum { MEMORY_TYPE = 2 };
     NEEDS_INIT;
-    return attribute == MEMORY_TYPE && (*value = find(address, 0)) ? OK : INVALID_VALUE;
+    if (count != 1 || *attributes != MEMORY_TYPE) return INVALID_VALUE;
+    GIVE(*values, find(address, 0));
 }
 
 /* Streams and events. Work is done at once, except that a host function waits until its thread asks after it. */

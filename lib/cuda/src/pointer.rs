@@ -13,12 +13,14 @@ use crate::driver::{Driver, code};
 #[inline]
 pub fn is_stream_ordered(address: *const u8) -> bool {
     let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE as u32;
-    let Some(query) = Driver::get().and_then(|driver| driver.pointer_attribute) else {
+    // The query for a single attribute fails on pageable memory, which takes ten times as long.
+    let Some(query) = Driver::get().and_then(|driver| driver.pointer_attributes) else {
         return false;
     };
+    let mut memory_type = 0;
     // SAFETY: the driver only looks the address up, and writes to a local.
-    match unsafe { query(&mut 0, attribute, address as u64) } {
-        0 => true,
+    match unsafe { query(1, &attribute, &(&raw mut memory_type), address as u64) } {
+        0 if memory_type != 0 => true,
         code::NOT_INITIALIZED | code::STUB_LIBRARY | code::NO_DEVICE => false,
         _ => !is_readable(address),
     }

@@ -93,7 +93,7 @@ struct Known {
 }
 
 /// What to ask the driver of an address. It gives an allocation as quickly as a kind of memory, but
-/// takes ten times as long to refuse either, so a group risks at most one refusal for an allocation.
+/// takes ten times as long to refuse one, so a group risks at most one refusal.
 #[derive(Clone, Copy, PartialEq)]
 enum Question {
     First,

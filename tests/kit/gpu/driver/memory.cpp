@@ -109,6 +109,15 @@ API cuMemGetAddressRange_v2(u64* start, size_t* bytes, u64 address) {
   });
 }
 
+API cuPointerGetAttributes(unsigned count, const int* attributes, void** values, u64 address) {
+  enum { MEMORY_TYPE = 2, HOST = 1, DEVICE = 2 };
+  return answer([&] {
+    if (count != 1 || *attributes != MEMORY_TYPE) return INVALID_VALUE;
+    const Range* const range = find_range(address);
+    return *static_cast<int*>(*values) = !range ? 0 : range->physical ? DEVICE : HOST, SUCCESS;
+  });
+}
+
 API cuPointerGetAttribute(void* value, int attribute, u64 address) {
   enum { MEMORY_TYPE = 2, BUFFER_ID = 7, DEVICE_ORDINAL = 9, HOST = 1, DEVICE = 2 };
   return answer([&] {
