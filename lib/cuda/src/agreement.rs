@@ -6,12 +6,13 @@ use allfold_bootstrap::Bootstrap;
 use allfold_plan::Topology;
 use bytemuck::Zeroable;
 use cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_MPS_ENABLED, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+    CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, CU_DEVICE_ATTRIBUTE_MPS_ENABLED,
+    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::distance::{is_near, nvlinks};
-use crate::geometry::{Geometry, Mode};
+use crate::geometry::{Geometry, Mode, Share};
 use crate::launch::Claim;
 use crate::layout::TurnBarrier;
 use crate::{Config, Distance, Gpu, Result};
@@ -22,6 +23,7 @@ struct Offer {
     identity: [u8; 24],
     bus_id: String,
     multiprocessors: u32,
+    cache_bytes: u32,
     /// The most ranks that it knows, from its other communicators, to run side by side on its GPU.
     sharers: u32,
     max_blocks: u32,
@@ -71,6 +73,7 @@ impl Agreement {
                     .attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
                     .unwrap_or(1)
                     .max(1) as u32,
+                cache_bytes: gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE).unwrap_or(0) as u32,
                 sharers: Claim::known_sharers(gpu),
                 max_blocks: config.max_blocks.unwrap_or(u32::MAX),
                 p2p_level: config.p2p_level,
@@ -108,12 +111,15 @@ impl Agreement {
             _ => ranks_on[&offer.identity].max(offer.sharers),
         };
         let least = |value: &dyn Fn(&Offer) -> u32| offers.iter().map(value).min().unwrap_or(1);
-        let multiprocessors = least(&|offer| offer.multiprocessors / sharers(offer));
+        let share = Share {
+            multiprocessors: least(&|offer| offer.multiprocessors / sharers(offer)),
+            cache_bytes: least(&|offer| offer.cache_bytes / sharers(offer)),
+        };
         let neighbours = topology(bootstrap).largest_domain();
         let geometry = Geometry::new(
             mode,
             [bootstrap.size(), neighbours],
-            multiprocessors,
+            share,
             least(&|offer| offer.max_blocks),
         );
         let own = &offers[bootstrap.rank() as usize];

@@ -19,6 +19,8 @@ const MIB: u32 = 1 << 20;
 /// The largest page that a host may have, since mailboxes are pinned one by one.
 pub(crate) const PAGE: u32 = 64 * KIB;
 
+/// What a warp copies at a time.
+const TILE_BYTES: u32 = 8 * KIB;
 /// What a team copies at a time, with a tile for each of its warps.
 const TEAM_BYTES: u32 = 64 * KIB;
 /// What the mailboxes and multicast buffer of up to eight ranks may hold, which leaves some of 64
@@ -47,10 +49,24 @@ pub(crate) enum Mode {
     Networked,
 }
 
+/// The least of its GPU that any rank has to itself while all ranks' kernels run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Share {
+    pub multiprocessors: u32,
+    /// Of the L2 cache.
+    pub cache_bytes: u32,
+}
+
+#[cfg(test)]
+impl Share {
+    pub(crate) const H100: Self = Self { multiprocessors: 132, cache_bytes: 50 * MIB };
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Geometry {
     pub mode: Mode,
     pub ranks: u32,
+    cache_bytes: u32,
     pub blocks: u32,
     pub channels: u32,
     pub slot_bytes: u32,
@@ -67,12 +83,11 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
-    /// `neighbours` is the most ranks that a host has, and `multiprocessors` the fewest that a rank
-    /// has to itself while all ranks' kernels run.
+    /// `neighbours` is the most ranks that a host has.
     pub(crate) fn new(
         mode: Mode,
         [ranks, neighbours]: [u32; 2],
-        multiprocessors: u32,
+        Share { multiprocessors, cache_bytes }: Share,
         max_blocks: u32,
     ) -> Self {
         let peers = (neighbours - 1).max(1);
@@ -110,10 +125,15 @@ impl Geometry {
         let flat = mode != Mode::Networked && ranks <= WAYS;
         // An all-to-all fills every peer's slots, which among many ranks would leave the cache.
         let many = mode != Mode::TimeSliced && neighbours > 4;
-        let largest_point_to_point_slot = if many { TEAM_BYTES } else { 256 * KIB };
+        let largest_point_to_point_slot =
+            match cache_bytes / 8 * 7 / (2 * peers * point_to_point_channels) {
+                _ if !many => 256 * KIB,
+                cached => cached.clamp(TEAM_BYTES / 4 * 3, TEAM_BYTES) / TILE_BYTES * TILE_BYTES,
+            };
         let mut geometry = Self {
             mode,
             ranks,
+            cache_bytes,
             blocks,
             channels,
             slot_bytes: match fit(budget / peers / (4 * channels), largest_slot) {
@@ -158,18 +178,26 @@ impl Geometry {
         if mode == Mode::TimeSliced { 0 } else { SHORT_MESSAGE_ROOM }
     }
 
-    /// How much of a slot a collective uses.
+    /// How much of a slot a collective uses. Longer messages mean fewer waits, but shorter ones are
+    /// faster still if they all stay in the L2 cache, of which the buffers take over half.
     fn message_bytes(&self, kind: Kind) -> u32 {
-        // Longer messages mean fewer waits. But among few ranks, shorter ones of these kinds would all
-        // stay in the L2 cache.
-        let cached = match (kind, self.ranks) {
-            _ if self.mode != Mode::Concurrent => self.slot_bytes,
-            (Kind::AllReduce, ..=4) => 48 * KIB,
-            (Kind::ReduceScatter, 2) => TEAM_BYTES,
-            (Kind::Reduce | Kind::ReduceScatter, 3..=4) => 32 * KIB,
-            _ => self.slot_bytes,
+        let (whole, peers) = (self.slot_bytes / KIB * KIB, self.ranks - 1);
+        // The slots that a rank fills for each channel. Results that go to all take one pair.
+        let slots = match kind {
+            _ if self.mode != Mode::Concurrent || peers == 0 => return whole,
+            Kind::AllReduce => 2 * (peers + 1),
+            Kind::ReduceScatter => 2 * peers,
+            Kind::Reduce if peers > 2 => 2 * peers,
+            // Its longer output takes as much of the cache as a third slot.
+            Kind::AllGather => 3,
+            _ => return whole,
         };
-        cached.min(self.slot_bytes / KIB * KIB)
+        // Shorter messages lose too much to their waits. A single hop gains even if some miss the cache.
+        let least = if kind == Kind::AllReduce { 16 * KIB } else { 10 * KIB };
+        match self.cache_bytes / 5 * 2 / (slots * self.channels) {
+            cached if cached < least => whole,
+            cached => (cached / TILE_BYTES * TILE_BYTES).max(2 * TILE_BYTES).min(whole),
+        }
     }
 
     /// Whether a collective's message may start within its slot's first vector. Where a round more
@@ -346,13 +374,31 @@ mod tests {
     use super::*;
 
     #[test]
+    fn messages_shrink_to_stay_in_a_shared_cache_unless_that_is_out_of_reach() {
+        let kib = |kind, ranks, sharers| {
+            let Share { multiprocessors, cache_bytes } = Share::H100;
+            let share = Share {
+                multiprocessors: multiprocessors / sharers,
+                cache_bytes: cache_bytes / sharers,
+            };
+            Geometry::new(Mode::Concurrent, [ranks; 2], share, 64 / sharers).message_bytes(kind)
+                / KIB
+        };
+        assert_eq!([2, 3, 4, 8].map(|ranks| kib(Kind::AllReduce, ranks, ranks)), [40, 24, 16, 64]);
+        assert_eq!([2, 4, 8, 16].map(|it| kib(Kind::ReduceScatter, it, it)), [80, 24, 16, 64]);
+        assert_eq!([1, 2].map(|sharers| kib(Kind::AllGather, 2, sharers)), [104, 48]);
+        assert_eq!(kib(Kind::Broadcast, 2, 2), 128);
+    }
+
+    #[test]
     fn a_rank_holds_under_64_mib() {
         for mode in [Mode::Concurrent, Mode::TimeSliced, Mode::Networked] {
             for (ranks, multiprocessors) in
                 (2..=64).flat_map(|ranks| [(ranks, 1), (ranks, 16), (ranks, 148)])
             {
                 let neighbours = if mode == Mode::Networked { ranks - 1 } else { ranks };
-                let geometry = Geometry::new(mode, [ranks, neighbours], multiprocessors, u32::MAX);
+                let share = Share { multiprocessors, ..Share::H100 };
+                let geometry = Geometry::new(mode, [ranks, neighbours], share, u32::MAX);
                 let scratch = (geometry.channels * geometry.scratch_bytes) as usize;
                 let bytes = geometry.inbox_bytes(neighbours) + scratch;
                 let most = match mode {

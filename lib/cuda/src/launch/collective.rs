@@ -8,6 +8,7 @@ use bytemuck::Zeroable;
 
 use super::cut::{Cut, Dealing};
 use super::planning::Planning;
+use super::program::Packing;
 use super::{Demand, Launcher, reduction_of};
 use crate::Result;
 use crate::layout::{
@@ -20,6 +21,9 @@ use crate::stream::Target;
 /// A kernel that uses the multicast buffer must wait for its readers, and only a call of this size
 /// earns that back.
 const MULTICAST_BUFFER_BYTES: usize = 2 << 20;
+/// Up to so many ranks, senders should align the blocks of a reduce-scatter's sum for its output.
+/// Among more, that takes longer than the misaligned stores which it spares.
+const FEW_RANKS: u32 = 4;
 
 impl Launcher {
     /// # Safety
@@ -33,7 +37,12 @@ impl Launcher {
         let cut_by = |dealing| unsafe { Cut::new(call, dealing, rank, &geometry) };
         let (plans, cut) = match &mut self.planning {
             Planning::OneHost(planners) => {
-                let planner = &mut planners[call.kind as usize];
+                // The flat fold of many skewed blocks is bound by its waits, and not by the cache.
+                let is_like_uneven = call.kind == Kind::ReduceScatter
+                    && ranks > FEW_RANKS
+                    && !call.block_bytes().is_multiple_of(16);
+                let kind = if is_like_uneven { Kind::UnevenReduceScatter } else { call.kind };
+                let planner = &mut planners[kind as usize];
                 // Where one fold takes all inputs, they travel as in a sum, and it multiplies them.
                 let sum = Call { operator: Operator::Sum, ..*call };
                 if call.is_premultiplied()
@@ -92,7 +101,16 @@ impl Launcher {
         let admit = || rig.admission.admit(target, Demand::Collective(blocks));
         let admitted = turn_barrier.is_none().then(admit).transpose()?;
         self.order.before(rig, SEQUENCE_COLLECTIVE, target)?;
-        let program = self.programs.place(&rig.gpu, plans, &planned, multicasts, target)?;
+        // The flat fold's kernel is the one for buffers that start within a vector.
+        let stride = if bytes > call.block_bytes() { call.block_bytes() as u64 } else { 0 };
+        let is_skewed = !(buffers[0] | buffers[1] | stride).is_multiple_of(16);
+        let aligns = is_skewed
+            && call.kind == Kind::ReduceScatter
+            && (3..=FEW_RANKS).contains(&ranks)
+            && call.is_plain_sum(ranks)
+            && buffers[1].is_multiple_of(16);
+        let packing = Packing { multicasts, skews: geometry.skews() && !aligns };
+        let program = self.programs.place(&rig.gpu, plans, &planned, packing, target)?;
         let mut arguments = Collective {
             context,
             reduction: reduction_of(call),
@@ -123,13 +141,10 @@ impl Launcher {
             scratch_units: schedule.scratch_units as u32,
             program_stride: if plans.len() > 1 { program.operands } else { 0 },
         };
-        // The flat fold's kernel is the one for buffers that start within a vector.
-        let stride = if bytes > call.block_bytes() { call.block_bytes() as u64 } else { 0 };
-        let is_skewed = !(buffers[0] | buffers[1] | stride).is_multiple_of(16);
         let sources = program.alike_sources.filter(|_| !uneven);
         let shares_factors = planned.operator != call.operator;
         let sums = sources
-            .filter(|_| !shares_factors && !is_skewed)
+            .filter(|_| !shares_factors && (aligns || !is_skewed))
             .is_some_and(|it| it == 0 || it <= WAYS && call.is_plain_sum(folded_ranks));
         let is_flat = sources.is_some_and(|it| it <= FLAT_WAYS);
         let mut launch = |collective: Collective| {

@@ -135,12 +135,7 @@ impl Launcher {
         Ok(Self {
             order: Order::new(gpu, sequences(ranks))?,
             planning: Planning::new(bootstrap, &geometry, fabric),
-            programs: Programs::new(
-                gpu,
-                base + programs,
-                agreement.virtual_memory,
-                geometry.skews(),
-            )?,
+            programs: Programs::new(gpu, base + programs, agreement.virtual_memory)?,
             packets: std::array::from_fn(|peer| {
                 let endpoint = fabric.endpoints.get(peer).copied().unwrap_or(Endpoint::zeroed());
                 let start = u64::from(geometry.packets());

@@ -124,7 +124,7 @@ mod tests {
     use allfold_plan::Topology;
 
     use super::*;
-    use crate::geometry::{Mode, network_buffer_bytes};
+    use crate::geometry::{Mode, Share, network_buffer_bytes};
     use crate::launch::private_layout;
 
     const MIB: usize = 1 << 20;
@@ -132,7 +132,7 @@ mod tests {
     /// For the rank that has the most of each: its GPU and pinned memory, its shortest network
     /// message and the least that it can have in flight.
     fn figures(call: &Call, [ranks, per_host]: [u32; 2], over_tcp: bool) -> [usize; 3] {
-        let geometry = Geometry::new(Mode::Networked, [ranks, per_host], 132, u32::MAX);
+        let geometry = Geometry::new(Mode::Networked, [ranks, per_host], Share::H100, u32::MAX);
         let (profile, channels) = geometry.across_hosts(1, over_tcp);
         let topology = Topology::new((0..ranks).map(|rank| rank / per_host));
         let mut worst = [0, usize::MAX, usize::MAX];

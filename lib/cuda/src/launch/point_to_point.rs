@@ -181,7 +181,7 @@ impl Launcher {
 mod tests {
 
     use super::*;
-    use crate::geometry::Mode;
+    use crate::geometry::{Mode, Share};
 
     fn call(kind: Kind, rank: u32, count: usize) -> Call {
         Call { kind, count, rank, ..Call::BARRIER }
@@ -189,7 +189,7 @@ mod tests {
 
     #[test]
     fn a_route_has_the_items_of_its_widest_point_to_point_and_a_send_to_oneself_none() {
-        let geometry = Geometry::new(Mode::Concurrent, [2, 2], 132, u32::MAX);
+        let geometry = Geometry::new(Mode::Concurrent, [2, 2], Share::H100, u32::MAX);
         let wide = 3 * CHANNEL_BYTES;
         let calls = [
             call(Kind::Send, 0, wide),
@@ -206,7 +206,7 @@ mod tests {
 
     #[test]
     fn every_channel_of_a_point_to_point_has_a_message_that_fits_its_slot() {
-        let geometry = Geometry::new(Mode::Concurrent, [3, 3], 132, u32::MAX);
+        let geometry = Geometry::new(Mode::Concurrent, [3, 3], Share::H100, u32::MAX);
         for bytes in (0..40).flat_map(|power| [(1 << power) - 1, 1 << power, 3 << power]) {
             let PointToPoint { chunk, channels, .. } =
                 operation_of(&call(Kind::Send, 1, bytes), &geometry, false);

@@ -31,15 +31,23 @@ pub(super) struct Program {
     uncopied: Option<(u64, usize)>,
 }
 
+/// Where a launch puts its messages. Each rank chooses for itself, and the headers say which.
+#[derive(Clone, Copy)]
+pub(super) struct Packing {
+    /// Whether a message for several peers goes into the multicast buffer.
+    pub multicasts: bool,
+    /// Whether a message starts as far into a vector of its slot as its buffer does.
+    pub skews: bool,
+}
+
 /// What a program depends on besides its plan.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Variant {
     /// Whether partial results are wider than elements.
     widens: bool,
     premultiplied: bool,
-    /// Whether a message for several peers goes into the multicast buffer.
+    /// These two are as in [`Packing`].
     multicasts: bool,
-    /// Whether slots have room for messages that start within a vector.
     skews: bool,
     uneven: bool,
 }
@@ -60,16 +68,15 @@ struct Arena {
 pub(super) struct Programs {
     arenas: Vec<Arena>,
     virtual_memory: bool,
-    skews: bool,
     /// By the first plan's address, which the planner keeps, and the number of plans.
     known: HashMap<(usize, usize, Variant), Program>,
 }
 
 impl Programs {
     /// `device` has room for the first arena.
-    pub(super) fn new(gpu: &Gpu, device: u64, virtual_memory: bool, skews: bool) -> Result<Self> {
+    pub(super) fn new(gpu: &Gpu, device: u64, virtual_memory: bool) -> Result<Self> {
         let first = Arena { device, host: Pinned::new(gpu, ARENA_BYTES)?, used: 0, _memory: None };
-        Ok(Self { arenas: vec![first], virtual_memory, skews, known: HashMap::new() })
+        Ok(Self { arenas: vec![first], virtual_memory, known: HashMap::new() })
     }
 
     /// The program of one plan, or of one for each channel. It is there when `target` gets to it.
@@ -78,7 +85,7 @@ impl Programs {
         gpu: &Gpu,
         plans: &[Arc<Plan>],
         call: &Call,
-        multicasts: bool,
+        Packing { multicasts, skews }: Packing,
         target: Target,
     ) -> Result<Program> {
         let widens = call.data_type.partial_size() != call.data_type.size();
@@ -86,7 +93,7 @@ impl Programs {
             widens,
             premultiplied: call.is_premultiplied(),
             multicasts,
-            skews: self.skews,
+            skews,
             uneven: call.kind.is_uneven(),
         };
         let program = match self.known.entry((Arc::as_ptr(&plans[0]).addr(), plans.len(), variant))

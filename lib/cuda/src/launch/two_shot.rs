@@ -91,7 +91,7 @@ mod tests {
     use allfold_plan::{Kind, Planner, Topology};
 
     use super::*;
-    use crate::geometry::Mode;
+    use crate::geometry::{Mode, Share};
     use crate::layout::WAYS;
 
     fn floats(kind: Kind, bytes: usize) -> Call {
@@ -111,7 +111,7 @@ mod tests {
 
     #[test]
     fn a_calls_kernel_does_not_depend_on_the_call_before() {
-        let geometry = Geometry::new(Mode::Concurrent, [4; 2], 132, u32::MAX);
+        let geometry = Geometry::new(Mode::Concurrent, [4; 2], Share::H100, u32::MAX);
         let mut planner = planner(&geometry, Kind::AllReduce, 0);
         let mut changes = [0; 3];
         for bytes in (1..=32).map(|it| it * 12_000) {
@@ -134,7 +134,7 @@ mod tests {
     fn shares_cover_the_input_with_the_blocks_and_buffers_that_there_are() {
         let mut served = 0;
         for (ranks, blocks) in (1..=WAYS).flat_map(|ranks| [1, 3, 32].map(|most| (ranks, most))) {
-            let geometry = Geometry::new(Mode::Concurrent, [ranks; 2], 132, blocks);
+            let geometry = Geometry::new(Mode::Concurrent, [ranks; 2], Share::H100, blocks);
             for kind in [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter] {
                 let mut planner = planner(&geometry, kind, 0);
                 for call in (4..12 << 20).step_by(4 * 4099).map(|bytes| floats(kind, bytes)) {
@@ -167,7 +167,12 @@ mod tests {
             (Kind::Broadcast, [[one, one], [one, None], [one, None]]),
         ] {
             for (ranks, [at_64_kib, at_1_mib]) in [2, 4, 8].into_iter().zip(by_ranks) {
-                let geometry = Geometry::new(Mode::Concurrent, [ranks; 2], 132 / ranks, u32::MAX);
+                let geometry = Geometry::new(
+                    Mode::Concurrent,
+                    [ranks; 2],
+                    Share { multiprocessors: 132 / ranks, ..Share::H100 },
+                    u32::MAX,
+                );
                 let (read, written) = kind.blocks(true, ranks);
                 let call = |bytes: usize| floats(kind, bytes / read.max(written) as usize);
                 let chosen = [0, 1 << 10, 64 << 10, 1 << 20, 16 << 20]
@@ -180,7 +185,7 @@ mod tests {
     #[test]
     fn every_type_takes_two_shots_but_only_side_by_side() {
         let serves = |call: Call, mode, ranks| {
-            kernel(&Geometry::new(mode, [ranks; 2], 132, u32::MAX), &call) == Some(TwoShot)
+            kernel(&Geometry::new(mode, [ranks; 2], Share::H100, u32::MAX), &call) == Some(TwoShot)
         };
         let call = floats(Kind::AllReduce, 1 << 20);
         assert!((2..=WAYS).all(|ranks| serves(call, Mode::Concurrent, ranks)));

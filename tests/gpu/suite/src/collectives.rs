@@ -125,6 +125,17 @@ pub(crate) fn skewed_alike(rank: &mut Rank) -> Result<()> {
     Ok(())
 }
 
+/// Sums whose blocks start within a vector. Whether a rank aligns them depends on its own output.
+pub(crate) fn odd_blocks(rank: &mut Rank) -> Result<()> {
+    let types = [DataType::Float32, DataType::Bfloat16, DataType::Float16];
+    for data_type in types.into_iter().cycle().take(6) {
+        let count = scaled(17 << 20) / rank.world.size().max(2) / data_type.size();
+        let count = (count + rank.shared.usize(..99)) | 1;
+        rank.check(&[Case { kind: Kind::ReduceScatter, data_type, ..Case::sum(count) }])?;
+    }
+    Ok(())
+}
+
 /// Each of them empty, short and in many rounds, then as one graph.
 pub(crate) fn scans_and_uneven_calls(rank: &mut Rank) -> Result<()> {
     let ranks = rank.world.size();

@@ -41,6 +41,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("slices", collectives::slices),
     ("short", collectives::one_of_each_kernel),
     ("reductions", collectives::every_reduction),
+    ("reductions", collectives::odd_blocks),
     ("blanks", collectives::blanks),
     ("random", collectives::random_calls),
     ("random", collectives::skewed_alike),

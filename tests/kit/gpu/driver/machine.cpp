@@ -106,10 +106,11 @@ API cuDeviceGetUuid_v2(u64* uuid, int device) {
 }
 
 API cuDeviceGetAttribute(int* value, int attribute, int device) {
-  enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, PAGEABLE_ACCESS = 88, VIRTUAL_MEMORY = 102, GPUDIRECT = 110, POOLS = 115, DMA_BUF = 124, MPS = 133 };
+  enum { MULTIPROCESSORS = 16, L2_BYTES = 38, MAJOR = 75, MINOR = 76, PAGEABLE_ACCESS = 88, VIRTUAL_MEMORY = 102, GPUDIRECT = 110, POOLS = 115, DMA_BUF = 124, MPS = 133 };
   return call([&] {
     machine().gpu(device);
     const std::map<int, int> known = {{MULTIPROCESSORS, machine().multiprocessors}, {MAJOR, 9}, {MINOR, 0}, {PAGEABLE_ACCESS, 0},
+                                      {L2_BYTES, machine().multiprocessors * (384 << 10)},
                                       {VIRTUAL_MEMORY, 1}, {GPUDIRECT, 0}, {POOLS, 1}, {DMA_BUF, 1}, {MPS, machine().has_mps}};
     require(known.count(attribute));
     *value = known.at(attribute);
