@@ -25,16 +25,21 @@ pub(crate) fn soon<T>(
     timer: &mut Timer,
     mut attempt: impl FnMut(&mut Worker) -> Outcome<Option<T>>,
 ) -> Outcome<Option<T>> {
-    let (mut waiter, holdout, mut result) = (Waiter::new(), worker.holdout(), None);
+    let (mut waiter, mut result, mut noted_until) = (Waiter::new(), None, 0);
     while result.is_none() && waiter.is_brief() && !worker.bootstrap().has_failed() {
+        let holdout = worker.holdout();
         worker.flush()?;
         waiter.watch(worker)?;
         waiter.pause(Duration::MAX);
         result = attempt(worker)?;
-    }
-    // The waiter has looked at the clock, and where ranks outnumber cores each further look counts.
-    if let Some(span) = waiter.span() {
-        timer.note_wait(holdout, span, result.is_some(), worker);
+        let is_over = result.is_some() || worker.holdout() != holdout;
+        // The waiter has looked at the clock, and where ranks outnumber cores each further look counts.
+        if (is_over || !waiter.is_brief())
+            && let Some(span) = waiter.span()
+        {
+            timer.note_wait(holdout, span.start.max(noted_until)..span.end, is_over, worker);
+            noted_until = span.end;
+        }
     }
     Ok(result)
 }

@@ -4,6 +4,7 @@ mod collectives;
 mod faults;
 mod point_to_point;
 mod resources;
+mod timing;
 mod zero_copy;
 
 use std::{
