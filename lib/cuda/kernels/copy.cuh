@@ -89,8 +89,33 @@ OUTLINE u32 copy_unevenly(Warp warp, const Entry* task) {
   return warp.turn;
 }
 
+// The vectors of a lone destination from `start` on, which need none of a Copy's care for their ends.
+struct InnerCopy {
+  static const u32 ROWS = 4;
+  const Entry* task;
+  u32 start;
+
+  INLINE void operator()(u32 at, i32 rows) const {
+    const u64 from = task->address + start + at;
+    Vector v[ROWS] = {};
+    load_rows(v, from & ~15ull, task->streaming, rows);
+    if (from % 16) realign(v, from, task->streaming, rows);
+    store_rows(v, task, start + at, rows);
+  }
+};
+
+// Gives the warp's next turn. The last vector is left to the ends, since its load would read past the source.
+OUTLINE u32 copy_to_one(Warp warp, const Entry* task) {
+  if (last_written(task) == task) return warp.turn;
+  const u32 start = least(-u32(task[1].address) % 16, task->bytes), rest = task->bytes - start, tail = least(rest, 16 + rest % 16);
+  warp.share<InnerCopy::ROWS>(rest - tail, InnerCopy{task, start});
+  if (warp.turn == 0) Copy<8>{task, Tiling{0, i8(start), u8(tail), 0, true}}.ends(warp.lane);
+  warp.pass_tiles(1);
+  return warp.turn;
+}
+
 // For a task with one destination.
 INLINE void copy(Warp& warp, const Head& head) {
   if (is_whole(head.first) && is_whole(head.second)) EvenCopy{head}.run(warp);
-  else warp.turn = copy_unevenly(warp, head.task);
+  else warp.turn = copy_to_one(warp, head.task);
 }
