@@ -182,21 +182,21 @@ impl Geometry {
     /// faster still if they all stay in the L2 cache, of which the buffers take over half.
     fn message_bytes(&self, kind: Kind) -> u32 {
         let (whole, peers) = (self.slot_bytes / KIB * KIB, self.ranks - 1);
-        // The slots that a rank fills for each channel. Results that go to all take one pair.
-        let slots = match kind {
+        // The slots that a rank fills for each channel, and the shortest message worth its waits.
+        let (slots, shortest) = match kind {
             _ if self.mode != Mode::Concurrent || peers == 0 => return whole,
-            Kind::AllReduce => 2 * (peers + 1),
-            Kind::ReduceScatter => 2 * peers,
-            Kind::Reduce if peers > 2 => 2 * peers,
-            // Its longer output takes as much of the cache as a third slot.
-            Kind::AllGather => 3,
+            // Registered buffers lose up to a quarter to shorter ones, and ranks need not agree on
+            // registering.
+            Kind::AllReduce => (2 * (peers + 1), 48 * KIB),
+            Kind::ReduceScatter => (2 * peers, 16 * KIB),
+            // One pair serves all peers, and the longer output takes as much as a third slot.
+            Kind::AllGather => (3, 48 * KIB),
             _ => return whole,
         };
-        // Shorter messages lose too much to their waits. A single hop gains even if some miss the cache.
-        let least = if kind == Kind::AllReduce { 16 * KIB } else { 10 * KIB };
         match self.cache_bytes / 5 * 2 / (slots * self.channels) {
-            cached if cached < least => whole,
-            cached => (cached / TILE_BYTES * TILE_BYTES).max(2 * TILE_BYTES).min(whole),
+            // Most of them would miss the cache anyway.
+            cached if cached < (shortest / 3).max(10 * KIB) => whole,
+            cached => cached.next_multiple_of(TILE_BYTES).max(shortest).min(whole),
         }
     }
 
@@ -384,9 +384,9 @@ mod tests {
             Geometry::new(Mode::Concurrent, [ranks; 2], share, 64 / sharers).message_bytes(kind)
                 / KIB
         };
-        assert_eq!([2, 3, 4, 8].map(|ranks| kib(Kind::AllReduce, ranks, ranks)), [40, 24, 16, 64]);
-        assert_eq!([2, 4, 8, 16].map(|it| kib(Kind::ReduceScatter, it, it)), [80, 24, 16, 64]);
-        assert_eq!([1, 2].map(|sharers| kib(Kind::AllGather, 2, sharers)), [104, 48]);
+        assert_eq!([2, 3, 4, 8].map(|ranks| kib(Kind::AllReduce, ranks, ranks)), [48, 48, 48, 64]);
+        assert_eq!([2, 4, 8, 16].map(|it| kib(Kind::ReduceScatter, it, it)), [80, 32, 16, 64]);
+        assert_eq!([1, 2].map(|sharers| kib(Kind::AllGather, 2, sharers)), [112, 56]);
         assert_eq!(kib(Kind::Broadcast, 2, 2), 128);
     }
 
