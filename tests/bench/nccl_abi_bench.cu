@@ -11,7 +11,7 @@
 //   cell=COLLECTIVE,TYPE,OPERATOR,BYTES,aligned|unaligned
 //                    in place of those three, any number of times. Unaligned buffers start one element
 //                    past an allocation, and their blocks have an odd number of elements
-//   beside=LIBRARY   another library in the same ranks, any number of times. They take turns batch by batch,
+//   beside=PATH      another library in the same ranks, any number of times. They take turns batch by batch,
 //                    so that a busy host slows all alike, and each cell has a line for each in their order
 //   batches=N        timed batches of calls, whose median counts; the default is 5
 //   batch-ms=N       about how long each of them takes; the default is 20
@@ -336,7 +336,8 @@ static bool parse_option(const std::string& option, Options& options) {
   if (name == "per-host") return (options.per_host = atoi(value.c_str())) > 0;
   if (name == "rest-ms") return (options.rest_ms = atoi(value.c_str())) > 0;
   if (name == "limit") return (options.limit = atoi(value.c_str())) > 0;
-  if (name == "beside") return !options.libraries.emplace_back(value).empty();
+  // A bare name could match the library that is loaded already.
+  if (name == "beside") return options.libraries.emplace_back(value).find('/') != value.npos;
   if (name == "batches") return (options.batches = atoi(value.c_str())) > 0;
   if (name == "batch-ms") return (options.batch_ms = atoi(value.c_str())) > 0;
   if (name == "type") return parse_word(kTypes, value, options.usual.type);
@@ -371,7 +372,7 @@ int main(int argc, char** argv) {
   Options options;
   if (!parse(argc, argv, options)) {
     fprintf(stderr, "usage: %s LIBRARY threads|processes RANKS [collective=NAME] [type=NAME] [sizes=BYTES,...]\n"
-                    "       [cell=...] [beside=LIBRARY] [batches=N] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N] [group=N] [graph] [queued] [row=BYTES]\n", argv[0]);
+                    "       [cell=...] [beside=PATH] [batches=N] [batch-ms=N] [register] [limit=SECONDS] [per-host=N] [rest-ms=N] [group=N] [graph] [queued] [row=BYTES]\n", argv[0]);
     return 2;
   }
   setvbuf(stdout, nullptr, _IOLBF, 0);
