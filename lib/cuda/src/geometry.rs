@@ -6,7 +6,9 @@
 
 use std::ops::Range;
 
-use allfold_plan::{Channels, FoldCost, KernelCost, Kernels, Kind, Limits, LinkCost, Profile};
+use allfold_plan::{
+    Call, Channels, FoldCost, KernelCost, Kernels, Kind, Limits, LinkCost, Profile,
+};
 
 use crate::layout::{
     BLOCK_TEAMS, CELL_HEADER_BYTES, FLAT_WAYS, HEADER_BYTES, LINE_BYTES, MAILBOX_QUEUES,
@@ -23,6 +25,10 @@ pub(crate) const PAGE: u32 = 64 * KIB;
 const TILE_BYTES: u32 = 8 * KIB;
 /// What a team copies at a time, with a tile for each of its warps.
 const TEAM_BYTES: u32 = 64 * KIB;
+/// Up to so many ranks, a fold takes long tiles, and a GPU's L2 cache can hold what all have in flight.
+pub(crate) const FEW_RANKS: u32 = 4;
+/// A collective of this size takes dozens of rounds on every channel.
+const MANY_ROUNDS_BYTES: usize = 128 << 20;
 /// What the mailboxes and multicast buffer of up to eight ranks may hold, which leaves some of 64
 /// MiB for the rest.
 const INBOX_BYTES: usize = 61 << 20;
@@ -180,14 +186,22 @@ impl Geometry {
 
     /// How much of a slot a collective uses. Longer messages mean fewer waits, but shorter ones are
     /// faster still if they all stay in the L2 cache, of which the buffers take over half.
-    fn message_bytes(&self, kind: Kind) -> u32 {
+    #[inline]
+    pub(crate) fn message_bytes(&self, call: &Call) -> u32 {
         let (whole, peers) = (self.slot_bytes / KIB * KIB, self.ranks - 1);
         // The slots that a rank fills for each channel, and the shortest message worth its waits.
-        let (slots, shortest) = match kind {
+        let (slots, shortest) = match call.kind {
             _ if self.mode != Mode::Concurrent || peers == 0 => return whole,
-            // Registered buffers lose up to a quarter to shorter ones, and ranks need not agree on
-            // registering.
-            Kind::AllReduce => (2 * (peers + 1), 48 * KIB),
+            // Over few rounds, registered buffers lose up to a quarter to shorter ones, and ranks
+            // need not agree on registering.
+            Kind::AllReduce if call.block_bytes() < MANY_ROUNDS_BYTES => (2 * self.ranks, 48 * KIB),
+            Kind::AllReduce if self.ranks <= FEW_RANKS => (2 * self.ranks, 24 * KIB),
+            // The flat fold of many skewed blocks is bound by its waits, and not by the cache.
+            Kind::ReduceScatter
+                if self.ranks > FEW_RANKS && !call.block_bytes().is_multiple_of(16) =>
+            {
+                return whole;
+            }
             Kind::ReduceScatter => (2 * peers, 16 * KIB),
             // One pair serves all peers, and the longer output takes as much as a third slot.
             Kind::AllGather => (3, 48 * KIB),
@@ -207,15 +221,14 @@ impl Geometry {
     }
 
     /// `maps_peers` says whether the mailboxes are in device memory.
-    pub(crate) fn profile(&self, kind: Kind, maps_peers: bool) -> Profile {
-        let message_bytes = self.message_bytes(kind) as usize;
+    pub(crate) fn profile(&self, message_bytes: u32, maps_peers: bool) -> Profile {
         let per_byte = MULTIPROCESSOR_PER_BYTE / f64::from(self.blocks);
         // A turn on the GPU is worth an extra pass over about as much as the mailboxes hold.
         let latency =
             if self.mode == Mode::TimeSliced { per_byte * f64::from(8 * MIB) } else { 1200.0 };
         Profile {
             limits: Limits {
-                message_bytes,
+                message_bytes: message_bytes as usize,
                 network_partial_bytes: 2 * NETWORK_MESSAGE as usize,
                 round_bytes: usize::MAX,
                 scratch_bytes: self.scratch_bytes as usize,
@@ -244,7 +257,7 @@ impl Geometry {
             buffer_budget: if self.ranks <= MANY_RANKS { 48 << 20 } else { 34 << 20 },
             buffer_bytes: |message| 2 * network_buffer_bytes(message),
         };
-        (Profile { queued, ..self.profile(Kind::AllReduce, true) }, channels)
+        (Profile { queued, ..self.profile(self.slot_bytes, true) }, channels)
     }
 
     /// The costs are fitted to the sizes at which one kernel overtakes another on an H100.
@@ -375,19 +388,24 @@ mod tests {
 
     #[test]
     fn messages_shrink_to_stay_in_a_shared_cache_unless_that_is_out_of_reach() {
-        let kib = |kind, ranks, sharers| {
-            let Share { multiprocessors, cache_bytes } = Share::H100;
-            let share = Share {
-                multiprocessors: multiprocessors / sharers,
-                cache_bytes: cache_bytes / sharers,
+        let kib =
+            |(kind, count), ranks, sharers| {
+                let Share { multiprocessors, cache_bytes } = Share::H100;
+                let share = Share {
+                    multiprocessors: multiprocessors / sharers,
+                    cache_bytes: cache_bytes / sharers,
+                };
+                Geometry::new(Mode::Concurrent, [ranks; 2], share, 64 / sharers)
+                    .message_bytes(&Call { kind, count, ..Call::BARRIER })
+                    / KIB
             };
-            Geometry::new(Mode::Concurrent, [ranks; 2], share, 64 / sharers).message_bytes(kind)
-                / KIB
-        };
-        assert_eq!([2, 3, 4, 8].map(|ranks| kib(Kind::AllReduce, ranks, ranks)), [48, 48, 48, 64]);
-        assert_eq!([2, 4, 8, 16].map(|it| kib(Kind::ReduceScatter, it, it)), [80, 32, 16, 64]);
-        assert_eq!([1, 2].map(|sharers| kib(Kind::AllGather, 2, sharers)), [112, 56]);
-        assert_eq!(kib(Kind::Broadcast, 2, 2), 128);
+        let shared = |call| [2, 3, 4, 8, 16].map(|ranks| kib(call, ranks, ranks));
+        assert_eq!(shared((Kind::AllReduce, 16 << 20)), [48, 48, 48, 64, 64]);
+        assert_eq!(shared((Kind::AllReduce, 256 << 20)), [40, 32, 24, 64, 64]);
+        assert_eq!(shared((Kind::ReduceScatter, 16 << 20)), [80, 48, 32, 16, 64]);
+        assert_eq!(shared((Kind::ReduceScatter, (16 << 20) + 4)), [80, 48, 32, 64, 64]);
+        assert_eq!([1, 2].map(|sharers| kib((Kind::AllGather, 16 << 20), 2, sharers)), [112, 56]);
+        assert_eq!(kib((Kind::Broadcast, 16 << 20), 2, 2), 128);
     }
 
     #[test]

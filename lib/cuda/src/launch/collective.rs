@@ -11,6 +11,7 @@ use super::planning::Planning;
 use super::program::Packing;
 use super::{Demand, Launcher, reduction_of};
 use crate::Result;
+use crate::geometry::FEW_RANKS;
 use crate::layout::{
     Collective, FLAT_WAYS, FlatCollective, GeneralCollective, SEQUENCE_COLLECTIVE, TEAM_THREADS,
     TurnBarrier, UNEVEN, WAYS, ZERO_COPY, ZERO_COPY_OUTPUT,
@@ -21,9 +22,6 @@ use crate::stream::Target;
 /// A kernel that uses the multicast buffer must wait for its readers, and only a call of this size
 /// earns that back.
 const MULTICAST_BUFFER_BYTES: usize = 2 << 20;
-/// Up to so many ranks, senders should align the blocks of a reduce-scatter's sum for its output.
-/// Among more, that takes longer than the misaligned stores which it spares.
-const FEW_RANKS: u32 = 4;
 
 impl Launcher {
     /// # Safety
@@ -37,12 +35,7 @@ impl Launcher {
         let cut_by = |dealing| unsafe { Cut::new(call, dealing, rank, &geometry) };
         let (plans, cut) = match &mut self.planning {
             Planning::OneHost(planners) => {
-                // The flat fold of many skewed blocks is bound by its waits, and not by the cache.
-                let is_like_uneven = call.kind == Kind::ReduceScatter
-                    && ranks > FEW_RANKS
-                    && !call.block_bytes().is_multiple_of(16);
-                let kind = if is_like_uneven { Kind::UnevenReduceScatter } else { call.kind };
-                let planner = &mut planners[kind as usize];
+                let planner = planners.of(call);
                 // Where one fold takes all inputs, they travel as in a sum, and it multiplies them.
                 let sum = Call { operator: Operator::Sum, ..*call };
                 if call.is_premultiplied()
@@ -104,6 +97,8 @@ impl Launcher {
         // The flat fold's kernel is the one for buffers that start within a vector.
         let stride = if bytes > call.block_bytes() { call.block_bytes() as u64 } else { 0 };
         let is_skewed = !(buffers[0] | buffers[1] | stride).is_multiple_of(16);
+        // Senders align a sum's blocks for its output. Among more ranks, that takes longer than the
+        // misaligned stores which it spares.
         let aligns = is_skewed
             && call.kind == Kind::ReduceScatter
             && (3..=FEW_RANKS).contains(&ranks)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allfold_bootstrap::Bootstrap;
 use allfold_plan::{
-    Call, ChannelPlanner, Deal, Kind, Lowering, Place, Planner, Schedule, Span, Step,
+    Call, ChannelPlanner, Deal, Lowering, Place, Planner, Schedule, Span, Step, Topology,
 };
 
 use crate::Result;
@@ -15,9 +15,34 @@ use crate::geometry::Geometry;
 use crate::proxy::{Connector, Need};
 
 pub(super) enum Planning {
-    /// By kind, since the kinds differ in how large their messages are best.
-    OneHost(Box<[Planner; Kind::ALL.len()]>),
+    OneHost(Planners),
     Networked(Box<Networked>),
+}
+
+/// One for each size of message in use, since calls differ in how large theirs are best.
+pub(super) struct Planners {
+    made: Vec<(u32, Planner)>,
+    rank: u32,
+    topology: Topology,
+    geometry: Geometry,
+    maps_peers: bool,
+}
+
+impl Planners {
+    #[inline]
+    pub(super) fn of(&mut self, call: &Call) -> &mut Planner {
+        let bytes = self.geometry.message_bytes(call);
+        let index =
+            self.made.iter().position(|it| it.0 == bytes).unwrap_or_else(|| self.add(bytes));
+        &mut self.made[index].1
+    }
+
+    #[cold]
+    fn add(&mut self, message_bytes: u32) -> usize {
+        let profile = self.geometry.profile(message_bytes, self.maps_peers);
+        self.made.push((message_bytes, Planner::new(self.rank, self.topology.clone(), profile)));
+        self.made.len() - 1
+    }
 }
 
 pub(super) struct Networked {
@@ -39,9 +64,14 @@ impl Planning {
     pub(super) fn new(bootstrap: &Bootstrap, geometry: &Geometry, fabric: &Fabric) -> Self {
         let (rank, topology) = (bootstrap.rank(), topology(bootstrap));
         let Some(proxy) = &fabric.proxy else {
-            let profile = |kind| geometry.profile(kind, fabric.is_all_on_gpus());
-            let planner = |kind| Planner::new(rank, topology.clone(), profile(kind));
-            return Self::OneHost(Box::new(Kind::ALL.map(planner)));
+            let (geometry, maps_peers) = (*geometry, fabric.is_all_on_gpus());
+            return Self::OneHost(Planners {
+                made: Vec::new(),
+                rank,
+                topology,
+                geometry,
+                maps_peers,
+            });
         };
         let (profile, channels) = geometry.across_hosts(proxy.directory().1, proxy.over_tcp);
         let planner = ChannelPlanner::new(rank, topology, profile, channels);
@@ -52,14 +82,14 @@ impl Planning {
     #[inline]
     pub(super) fn lowering(&mut self, call: &Call) -> Option<Lowering> {
         match self {
-            Self::OneHost(planners) => planners[call.kind as usize].lowering(call),
+            Self::OneHost(planners) => planners.of(call).lowering(call),
             Self::Networked(_) => None,
         }
     }
 
     pub(super) fn estimate(&mut self, call: &Call) -> f64 {
         match self {
-            Self::OneHost(planners) => planners[call.kind as usize].estimate(call),
+            Self::OneHost(planners) => planners.of(call).estimate(call),
             Self::Networked(networked) => networked.planner.estimate(call),
         }
     }
@@ -121,7 +151,7 @@ fn needs(
 #[cfg(test)]
 mod tests {
     use allfold_fold::DataType;
-    use allfold_plan::Topology;
+    use allfold_plan::Kind;
 
     use super::*;
     use crate::geometry::{Mode, Share, network_buffer_bytes};

@@ -100,7 +100,11 @@ mod tests {
 
     fn planner(geometry: &Geometry, kind: Kind, rank: u32) -> Planner {
         let topology = Topology::new(vec![0; geometry.ranks as usize]);
-        Planner::new(rank, topology, geometry.profile(kind, true))
+        Planner::new(
+            rank,
+            topology,
+            geometry.profile(geometry.message_bytes(&Call { kind, ..Call::BARRIER }), true),
+        )
     }
 
     fn kernel(geometry: &Geometry, call: &Call) -> Option<Kernel> {
