@@ -162,22 +162,20 @@ pub(crate) fn unreceived_send(rank: &mut Rank) -> Result<()> {
     wait_in_vain(rank, Case::point_to_point(Kind::Send, 1, scaled(200 << 20).max(32 << 20)))
 }
 
-/// Rank 0 waits for rank 1, which never calls. Once it has sent what the buffers take, that costs it
-/// under a twentieth of a core. The timeout names the late rank.
+/// Rank 0 waits for rank 1, which never calls. That costs it under a twentieth of a core, and the
+/// timeout names the late rank.
 fn wait_in_vain(rank: &mut Rank, case: Case) -> Result<()> {
     const TIMEOUT: Duration = Duration::from_secs(5);
-    const SENDING: Duration = Duration::from_secs(1);
     let builder = Communicator::builder().timeout(Some(TIMEOUT));
     let world = Pending::split(&rank.world, Some(0), 0, Some(&builder))?.wait(&mut || false)?;
     let world = world.context("it has a colour")?;
     if world.rank() == 0 {
-        run(&world, rank.image(&[case]).calls(rank.arena.base), on(&rank.arena.stream))?;
-        thread::sleep(SENDING);
-        let before = cpu_time();
+        let (image, before) = (rank.image(&[case]), cpu_time());
+        run(&world, image.calls(rank.arena.base), on(&rank.arena.stream))?;
         let error = world.wait().err().context("it succeeded")?;
         let used = cpu_time() - before;
         ensure!(error.kind() == ErrorKind::Timeout && error.rank() == Some(1), "{error}");
-        ensure!(used < limit((TIMEOUT - SENDING) / 20), "the wait took {used:?} of a core");
+        ensure!(used < limit(TIMEOUT / 20), "the wait took {used:?} of a core");
     }
     Ok(rank.world.barrier()?)
 }
