@@ -43,7 +43,7 @@ impl fmt::Display for Version {
 
 /// Declares each function with its symbols, the preferred one first.
 macro_rules! functions {
-    ($( $name:ident = $first:literal $(| $older:literal)* ($($argument:ident: $type:ty),*); )*) => {
+    ($( $(#[$attribute:meta])* $name:ident = $first:literal $(| $older:literal)* ($($argument:ident: $type:ty),*); )*) => {
         /// The driver's functions. Each method is as unsafe as the function that it calls.
         pub(crate) struct Driver {
             $( pub $name: Option<unsafe extern "C" fn($($type),*) -> u32>, )*
@@ -62,7 +62,7 @@ macro_rules! functions {
             $(
                 #[inline]
                 #[allow(clippy::too_many_arguments, reason = "the driver's signature")]
-                #[allow(dead_code, reason = "some are called through their fields, to make no error")]
+                $(#[$attribute])*
                 pub(crate) unsafe fn $name(&self, $($argument: $type),*) -> Result<()> {
                     // SAFETY: the caller's promise.
                     match self.$name.map_or(code::NOT_FOUND, |function| unsafe { function($($argument),*) }) {
@@ -113,6 +113,7 @@ functions! {
     pinned_address = "cuMemHostGetDevicePointer_v2"(device: *mut CUdeviceptr, host: *mut u8, flags: c_uint);
     allocation_of = "cuMemGetAddressRange_v2"(base: *mut CUdeviceptr, bytes: *mut usize, address: CUdeviceptr);
     pointer_attribute = "cuPointerGetAttribute"(value: *mut u64, attribute: u32, address: CUdeviceptr);
+    #[expect(dead_code, reason = "it is called through its field, to make no error")]
     pointer_attributes = "cuPointerGetAttributes"(count: c_uint, attributes: *const u32, values: *const *mut u32, address: CUdeviceptr);
     export = "cuIpcGetMemHandle"(handle: *mut CUipcMemHandle, address: CUdeviceptr);
     import = "cuIpcOpenMemHandle_v2" | "cuIpcOpenMemHandle"(address: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint);

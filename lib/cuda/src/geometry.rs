@@ -130,12 +130,13 @@ impl Geometry {
             |bytes: u32| if bytes < TEAM_BYTES { bytes } else { bytes / TEAM_BYTES * TEAM_BYTES };
         let flat = mode != Mode::Networked && ranks <= WAYS;
         // An all-to-all fills every peer's slots, which among many ranks would leave the cache.
-        let many = mode != Mode::TimeSliced && neighbours > 4;
-        let largest_point_to_point_slot =
-            match cache_bytes / 8 * 7 / (2 * peers * point_to_point_channels) {
-                _ if !many => 256 * KIB,
-                cached => cached.clamp(TEAM_BYTES / 4 * 3, TEAM_BYTES) / TILE_BYTES * TILE_BYTES,
-            };
+        let many = mode != Mode::TimeSliced && neighbours > FEW_RANKS;
+        let largest_point_to_point_slot = if many {
+            let cached = cache_bytes / 8 * 7 / (2 * peers * point_to_point_channels);
+            cached.clamp(TEAM_BYTES / 4 * 3, TEAM_BYTES) / TILE_BYTES * TILE_BYTES
+        } else {
+            256 * KIB
+        };
         let mut geometry = Self {
             mode,
             ranks,

@@ -119,11 +119,10 @@ API cuPointerGetAttributes(unsigned count, const int* attributes, void** values,
 }
 
 API cuPointerGetAttribute(void* value, int attribute, u64 address) {
-  enum { MEMORY_TYPE = 2, BUFFER_ID = 7, DEVICE_ORDINAL = 9, HOST = 1, DEVICE = 2 };
+  enum { BUFFER_ID = 7, DEVICE_ORDINAL = 9 };
   return answer([&] {
     const Range* const range = find_range(address);
     if (!range) return INVALID_VALUE;
-    if (attribute == MEMORY_TYPE) return *static_cast<int*>(value) = range->physical ? DEVICE : HOST, SUCCESS;
     if (attribute == BUFFER_ID) return *static_cast<u64*>(value) = range->id, SUCCESS;
     for (const Context* context : contexts())
       if (attribute == DEVICE_ORDINAL && (range->physical ? range->physical->gpu : range->owner->gpu) == context->gpu)
