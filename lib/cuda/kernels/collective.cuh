@@ -126,13 +126,13 @@ template <class Fold, class Blocks> struct Channel {
     team.any(false);
   }
 
-  // Spoils the output of this batch and of all that follow, within this launch's iterations.
-  INLINE void give_up(u32 iteration, u32 index) const {
+  // Spoils the output of all this launch's iterations, since those that have run may have read revoked bytes.
+  INLINE void give_up() const {
     revoke_zero_copy();
 #pragma unroll 1
-    for (; iteration < end_iteration(); iteration++, index = 0)
+    for (u32 iteration = args.first_iteration; iteration < end_iteration(); iteration++)
 #pragma unroll 1
-      for (; index < args.operands; index++) {
+      for (u32 index = 0; index < args.operands; index++) {
         const Operand& op = operand(index);
         if (op.place != PLACE_OUTPUT || !op.writes) continue;
         const Block listed = blocks.at(op.block);
@@ -236,6 +236,8 @@ template <class Fold, class Blocks> struct Channel {
   }
 
   // Whether a sender that was read directly may have spoilt its bytes meanwhile. If so, this waits to be told to stop.
+  // The load queues behind the team's stores, so it is made only after an operand's last round. That is soon enough: the word
+  // is never cleared, and no rank ends the call without the last message that is made of those bytes.
   INLINE bool is_revoked() const {
     if (!load32(charge.queue.endpoint.inbox + MAILBOX_REVOKED)) return false;
     // The sender may only have left, which fails this rank once the host sees it waited for.
@@ -251,7 +253,7 @@ template <class Fold, class Blocks> struct Channel {
     u64 zero_copy = 0;
     const bool drains = team.member < operands && iteration + 1 == end_iteration() && charge.is_message() && is_drained_early(op) && charge.queue.is_proxied();
     bool stopped = (active || drains) && !prepare(drains ? 0 : iteration - op.lag, !drains, entry, zero_copy);
-    const bool reads_peer = zero_copy && !op.writes && !(args.context.flags & PROXIED);
+    const bool ends_reading = zero_copy && !op.writes && !(args.context.flags & PROXIED) && !has_round(blocks.kept(), iteration - op.lag + 1);
     if (drains) entry = Entry();
     if (team.member < operands) {
       entry.sources = op.sources, entry.destinations = op.destinations, entry.level = op.level;
@@ -262,7 +264,7 @@ template <class Fold, class Blocks> struct Channel {
     if (iteration + 1 == end_iteration()) admit_next_kernel();
     work(operands, !team.any(!is_whole(entry)), Tag<Fold>());
     Outgoing message = outgoing(operands, iteration);
-    if (team.any(reads_peer) && team.any(reads_peer && is_revoked())) return false;
+    if (team.any(ends_reading) && team.any(ends_reading && is_revoked())) return false;
     if (message.exists) message.post(args.context);
     if (active && charge.is_message()) {
       if (op.writes) charge.queue.messages++;
@@ -306,7 +308,7 @@ template <class Fold, class Blocks> struct Channel {
       if (team.member < operands) take_charge(first);
     }
     if (!failed && (args.context.flags & (ZERO_COPY | PROXIED))) failed = !await_peers();
-    if (failed) give_up(iteration, first);
+    if (failed) give_up();
     return !failed;
   }
 };

@@ -9,7 +9,7 @@ use allfold::{Communicator, DataType, Error, ErrorKind};
 use allfold_test_kit::cpu_time;
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::case::Case;
+use crate::case::{Case, RankSet, zero_copy};
 use crate::ordering::capture;
 use crate::rank::{ARENA_BYTES, Rank, on, run};
 use crate::scale::{limit, scaled};
@@ -182,7 +182,12 @@ fn wait_in_vain(rank: &mut Rank, case: Case) -> Result<()> {
 
 /// Only ranks whose kernels run side by side use zero-copy.
 pub(crate) fn revoked_zero_copy(rank: &mut Rank) -> Result<()> {
-    desert(rank, Case { kind: Kind::AllGather, ..Case::sum(400_000) })
+    // Rank 0 posts two rounds at most, which for some of these are all that there are.
+    for count in [400_000, 1_500_000, 3_000_000, 6_000_000] {
+        desert(rank, Case { kind: Kind::AllGather, ..zero_copy(count) })?;
+    }
+    // Its peers fold its spoilt input, and that must not stay in their output.
+    desert(rank, Case { in_place: RankSet::ALL, ..zero_copy(24 << 20) })
 }
 
 /// Among more than two ranks, rank 0 has sent its input but never folds its share.
@@ -200,10 +205,8 @@ fn desert(rank: &mut Rank, case: Case) -> Result<()> {
         unsafe { raw::register(&world, rank.arena.base as *mut u8, ARENA_BYTES) }?;
     }
     rank.world.barrier()?;
-    let image = rank.image(&[case]);
-    let launch = || run(&world, image.calls(rank.arena.base), on(&rank.arena.stream));
     if world.rank() == 0 {
-        launch()?;
+        run(&world, rank.image(&[case]).calls(rank.arena.base), on(&rank.arena.stream))?;
         thread::sleep(Duration::from_millis(100));
         world.abort();
         rank.arena.stream.synchronize()?;
@@ -211,7 +214,7 @@ fn desert(rank: &mut Rank, case: Case) -> Result<()> {
     }
     rank.world.barrier()?;
     if world.rank() != 0 {
-        let error = launch().and_then(|()| world.wait()).err().context("it succeeded")?;
+        let (error, _) = attempt(rank, &world, case, How::Direct, || {})?;
         ensure!(error.kind() == ErrorKind::Remote && error.rank() == Some(0), "{error}");
     }
     Ok(rank.world.barrier()?)
