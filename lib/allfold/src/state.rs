@@ -248,7 +248,7 @@ impl State {
         is_over: &dyn Fn() -> Result<bool>,
     ) -> Result<()> {
         const YIELD_FOR: Duration = Duration::from_millis(1);
-        const LONGEST_NAP: Duration = Duration::from_millis(10);
+        const LONGEST_NAP: Duration = Duration::from_millis(25);
         const MEANWHILE_EVERY: Duration = Duration::from_millis(100);
         let (start, mut calls) = (Instant::now(), 0);
         // Looking first means that a failure which ended the work is seen.

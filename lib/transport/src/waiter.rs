@@ -98,6 +98,13 @@ impl Waiter {
         self.interests.clear();
     }
 
+    /// Goes straight to sleeping, for a wait that is known to be long.
+    pub fn stop_spinning(&mut self) {
+        if self.is_brief() {
+            self.stage = Stage::Announcing;
+        }
+    }
+
     /// Whether the wait is still so young that the caller may keep a lock over it.
     #[inline]
     pub fn is_brief(&self) -> bool {

@@ -20,6 +20,9 @@ use crate::Result;
 /// A receiver that is keeping up is never waited for this long.
 pub(super) const OVERFLOW_AFTER: Duration = Duration::from_millis(1);
 
+/// A request for an overflow buffer that has had no answer for this long will probably get none.
+const ANSWERED_WITHIN: Duration = Duration::from_millis(10);
+
 /// What has been sent of one queue.
 #[derive(Default)]
 struct Sent {
@@ -40,8 +43,8 @@ pub(super) struct Sender {
     /// The puts that are not complete, oldest first, each with its queue.
     incomplete: VecDeque<(Token, u32)>,
     overflow: Space,
-    /// Whether the receiver has been asked for an overflow buffer, and has not answered.
-    is_asking: bool,
+    /// When the receiver was asked for an overflow buffer, if it has not answered.
+    asked: Option<Instant>,
     /// Whether a message was posted and could not be put, when the queues were last looked at.
     is_held_up: bool,
 }
@@ -105,7 +108,10 @@ impl Sender {
         }
         let Some((region, offset)) = place.or_else(|| self.overflow.find(len)) else {
             let request = Signal::Request { len: posted.len }.into();
-            self.is_asking = self.is_asking || link.worker.send_dispensable(peer, &request, &[])?;
+            if self.asked.is_none() && link.worker.send_dispensable(peer, &request, &[])? {
+                self.asked = Some(link.now);
+            }
+            link.is_asking |= self.asked.is_some_and(|then| link.now - then < ANSWERED_WITHIN);
             return Ok(false);
         };
         let (ours, start) =
@@ -146,6 +152,6 @@ impl Sender {
 
     /// `None` if no buffer was asked for.
     pub(super) fn grant_overflow(&mut self, grant: Grant) -> Option<()> {
-        std::mem::take(&mut self.is_asking).then(|| self.overflow.add(grant))
+        self.asked.take().map(|_| self.overflow.add(grant))
     }
 }

@@ -29,6 +29,10 @@ pub(super) const HOT: Duration = OVERFLOW_AFTER.saturating_mul(2);
 /// cost it a time slice, so it takes naps of this length.
 const HOT_NAP: Duration = Duration::from_micros(10);
 
+/// How often it looks for kernels while a receiver makes it an overflow buffer. That may take
+/// milliseconds for each, and a receiver so far behind has no use for a quicker sender.
+const ASKING_NAP: Duration = Duration::from_micros(500);
+
 /// Starts to pin an overflow buffer for a peer, and does not wait for the driver.
 pub(super) type Pin = Box<dyn Fn(u32, Arc<Arena>) + Send>;
 
@@ -126,6 +130,8 @@ pub(super) struct Link {
     pub first_point_to_point_queue: u32,
     /// When this pass began.
     pub now: Instant,
+    /// Whether this pass found a send waiting for an overflow buffer that it has just asked for.
+    pub is_asking: bool,
 }
 
 impl Link {
@@ -138,6 +144,7 @@ impl Link {
             queues: shared.queues,
             first_point_to_point_queue: shared.first_point_to_point_queue,
             now: Instant::now(),
+            is_asking: false,
         }
     }
 }
@@ -248,8 +255,13 @@ impl Stripe {
                 self.desk.is_cold.store(is_cold, SeqCst);
                 waiter.reset();
             } else {
+                let mut nap = HOT_NAP;
+                if self.link.is_asking {
+                    nap = ASKING_NAP;
+                    waiter.stop_spinning();
+                }
                 waiter.watch(&mut self.link.worker)?;
-                waiter.pause(if is_cold { Duration::MAX } else { HOT_NAP });
+                waiter.pause(if is_cold { Duration::MAX } else { nap });
             }
             if is_cold && !was_cold {
                 lookout::rouse();
@@ -263,7 +275,7 @@ impl Stripe {
     pub(super) fn pass(&mut self) -> Result<bool> {
         let Self { desk, link, peers, hot_until } = self;
         let now = Instant::now();
-        link.now = now;
+        (link.now, link.is_asking) = (now, false);
         if desk.summoned.load(SeqCst) && desk.summoned.swap(false, SeqCst) {
             *hot_until = now + HOT;
             for order in std::mem::take(&mut *lock(&desk.orders)) {
