@@ -27,7 +27,8 @@ const TILE_BYTES: u32 = 8 * KIB;
 const TEAM_BYTES: u32 = 64 * KIB;
 /// Up to so many ranks, a fold takes long tiles, and a GPU's L2 cache can hold what all have in flight.
 pub(crate) const FEW_RANKS: u32 = 4;
-/// A collective of this size takes dozens of rounds on every channel.
+/// A collective of these sizes takes several rounds on every channel, and dozens.
+const SEVERAL_ROUNDS_BYTES: usize = 24 << 20;
 const MANY_ROUNDS_BYTES: usize = 128 << 20;
 /// What the mailboxes and multicast buffer of up to eight ranks may hold, which leaves some of 64
 /// MiB for the rest.
@@ -195,8 +196,12 @@ impl Geometry {
             _ if self.mode != Mode::Concurrent || peers == 0 => return whole,
             // Over few rounds, registered buffers lose up to a quarter to shorter ones, and ranks
             // need not agree on registering.
-            Kind::AllReduce if call.block_bytes() < MANY_ROUNDS_BYTES => (2 * self.ranks, 48 * KIB),
-            Kind::AllReduce if self.ranks <= FEW_RANKS => (2 * self.ranks, 24 * KIB),
+            Kind::AllReduce => match (call.block_bytes(), self.ranks <= FEW_RANKS) {
+                (MANY_ROUNDS_BYTES.., true) => (2 * self.ranks, 24 * KIB),
+                (MANY_ROUNDS_BYTES.., false) => return whole,
+                (SEVERAL_ROUNDS_BYTES.., true) => (2 * self.ranks, 32 * KIB),
+                _ => (2 * self.ranks, 48 * KIB),
+            },
             // The flat fold of many skewed blocks is bound by its waits, and not by the cache.
             Kind::ReduceScatter
                 if self.ranks > FEW_RANKS && !call.block_bytes().is_multiple_of(16) =>
@@ -402,6 +407,7 @@ mod tests {
             };
         let shared = |call| [2, 3, 4, 8, 16].map(|ranks| kib(call, ranks, ranks));
         assert_eq!(shared((Kind::AllReduce, 16 << 20)), [48, 48, 48, 64, 64]);
+        assert_eq!(shared((Kind::AllReduce, 25 << 20)), [40, 32, 32, 64, 64]);
         assert_eq!(shared((Kind::AllReduce, 256 << 20)), [40, 32, 24, 64, 64]);
         assert_eq!(shared((Kind::ReduceScatter, 16 << 20)), [80, 48, 32, 16, 64]);
         assert_eq!(shared((Kind::ReduceScatter, (16 << 20) + 4)), [80, 48, 32, 64, 64]);
