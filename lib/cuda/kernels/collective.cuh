@@ -159,7 +159,7 @@ template <class Fold, class Blocks> struct Channel {
     }
   }
 
-  // This kernel is the one for skewed buffers. So the thread of each task's first entry works out its tiling, and not every warp each task's.
+  // This kernel is the one to fold skewed buffers. So the thread of each task's first entry works out its tiling, and not every warp each task's.
   INLINE void work(u32 operands, bool is_even, Tag<FlatFold>) const {
     if (!is_even) {
       const Entry* const own = team.entries + team.member;
@@ -260,9 +260,10 @@ template <class Fold, class Blocks> struct Channel {
       entry.action = op.action, entry.finishes = op.finishes, entry.partial = op.partial;
       team.entries[team.member] = entry;
     }
-    if (team.any(stopped)) return false;
+    const bool is_even = !team.any(stopped || !is_whole(entry));
+    if (!is_even && team.any(stopped)) return false;
     if (iteration + 1 == end_iteration()) admit_next_kernel();
-    work(operands, !team.any(!is_whole(entry)), Tag<Fold>());
+    work(operands, is_even, Tag<Fold>());
     Outgoing message = outgoing(operands, iteration);
     if (team.any(ends_reading) && team.any(ends_reading && is_revoked())) return false;
     if (message.exists) message.post(args.context);

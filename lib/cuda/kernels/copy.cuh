@@ -89,28 +89,33 @@ OUTLINE u32 copy_unevenly(Warp warp, const Entry* task) {
   return warp.turn;
 }
 
-// The vectors of a lone destination from `start` on, which need none of a Copy's care for their ends.
+// The vectors of a lone, aligned destination, which need none of a Copy's care for their ends.
 struct InnerCopy {
+  // Eight would move long messages a tenth faster, and short ones a tenth slower.
   static const u32 ROWS = 4;
-  const Entry* task;
-  u32 start;
+  u64 from, to;
+  bool streams_in, streams_out;
 
   INLINE void operator()(u32 at, i32 rows) const {
-    const u64 from = task->address + start + at;
     Vector v[ROWS] = {};
-    load_rows(v, from & ~15ull, task->streaming, rows);
-    if (from % 16) realign(v, from, task->streaming, rows);
-    store_rows(v, task, start + at, rows);
+    load_rows(v, (from & ~15ull) + at, streams_in, rows);
+    if (from % 16) realign(v, from + at, streams_in, rows);
+    store_rows(v, to + at, streams_out, rows);
   }
 };
 
 // Gives the warp's next turn. The last vector is left to the ends, since its load would read past the source.
 OUTLINE u32 copy_to_one(Warp warp, const Entry* task) {
-  if (last_written(task) == task) return warp.turn;
-  const u32 start = least(-u32(task[1].address) % 16, task->bytes), rest = task->bytes - start, tail = least(rest, 16 + rest % 16);
-  warp.share<InnerCopy::ROWS>(rest - tail, InnerCopy{task, start});
-  if (warp.turn == 0) Copy<8>{task, Tiling{0, i8(start), u8(tail), 0, true}}.ends(warp.lane);
-  warp.pass_tiles(1);
+  const Entry from = task[0], to = task[1];
+  if (!to.address || to.address == from.address) return warp.turn;
+  const u32 start = least(-u32(to.address) % 16, from.bytes), rest = from.bytes - start, tail = least(rest, 16 + rest % 16);
+  // One warp loads the ends beside its first tile, since a short message has just one for each.
+  const bool has_first = warp.turn == 0 && warp.lane < start, has_last = warp.turn == 0 && warp.lane < tail;
+  const u32 last_at = from.bytes - 1 - warp.lane;
+  const u32 first = has_first ? load8(from.address + warp.lane) : 0, last = has_last ? load8(from.address + last_at) : 0;
+  warp.share<InnerCopy::ROWS>(rest - tail, InnerCopy{from.address + start, to.address + start, from.streaming != 0, to.streaming != 0});
+  if (has_first) store8_plain(to.address + warp.lane, first);
+  if (has_last) store8_plain(to.address + last_at, last);
   return warp.turn;
 }
 

@@ -41,6 +41,12 @@ template <u32 RANKS> struct AlignedSum {
 
 template <u32 RANKS> INLINE void sum_aligned(Warp& warp, const AlignedSum<RANKS>& sum, u32 bytes) { warp.share<AlignedSum<RANKS>::ROWS>(bytes, sum); }
 
+// As load_misaligned, but whole words need no call, so that all sources' loads are in flight at once.
+INLINE Vector load_last(u64 address, u32 bytes) {
+  if ((u32(address) | bytes) % 4) return load_misaligned(address, bytes);
+  return Vector{load32(address), bytes > 4 ? load32(address + 4) : 0, bytes > 8 ? load32(address + 8) : 0, bytes > 12 ? load32(address + 12) : 0};
+}
+
 // Any alignment and length, a vector at a time, from byte `start` on.
 struct LooseSum {
   const Entry* task;
@@ -61,7 +67,7 @@ struct LooseSum {
     } else {
 #pragma unroll
       for (u32 s = 0; s < WAYS; s++)
-        if (s < shape.sources) v[s] = load_misaligned(task[s].address + at, bytes);
+        if (s < shape.sources) v[s] = load_last(task[s].address + at, bytes);
     }
     u64 low = 0, high = 0;
 #pragma unroll 1

@@ -131,23 +131,24 @@ OUTLINE void store_within(u64 address, u32 bytes, i32 at, Vector v) {
     if (u32(at + i) < bytes) store8_plain(address + at + i, words[i / 4] >> 8 * (i % 4));
 }
 
+template <u32 ROWS> INLINE void store_rows(const Vector (&v)[ROWS], u64 address, bool streaming, i32 rows) {
+  if (streaming) {
+#pragma unroll
+    for (i32 j = 0; j < i32(ROWS); j++)
+      if (j < rows) store128_streaming(address + j * ROW_BYTES, v[j]);
+  } else {
+#pragma unroll
+    for (i32 j = 0; j < i32(ROWS); j++)
+      if (j < rows) store128_plain(address + j * ROW_BYTES, v[j]);
+  }
+}
+
 // Stores the first `rows` rows in each of the destinations of an even task.
 template <u32 ROWS> INLINE void store_rows(const Vector (&v)[ROWS], const Entry* task, u32 at, i32 rows) {
   const Entry* to = task + task->sources;
 #pragma unroll 1
-  for (const Entry* const end = to + task->destinations; to < end; to++) {
-    const u64 address = to->address + at;
-    if (!to->address) continue;
-    if (to->streaming) {
-#pragma unroll
-      for (i32 j = 0; j < i32(ROWS); j++)
-        if (j < rows) store128_streaming(address + j * ROW_BYTES, v[j]);
-    } else {
-#pragma unroll
-      for (i32 j = 0; j < i32(ROWS); j++)
-        if (j < rows) store128_plain(address + j * ROW_BYTES, v[j]);
-    }
-  }
+  for (const Entry* const end = to + task->destinations; to < end; to++)
+    if (to->address) store_rows(v, to->address + at, to->streaming, rows);
 }
 
 // Stores the first `rows` of up to ROWS rows in each of the task's destinations, at any address. The vectors may reach past its ends.

@@ -33,6 +33,19 @@ INLINE void store_end(u64 address, u32 bytes, Vector v) {
     if (i < bytes) store8_plain(address + i, words[i / 4] >> 8 * (i % 4));
 }
 
+// The same where the address and `bytes` are multiples of 4. Then edges need no branch, and skews no splicing.
+INLINE Vector load_words(u64 address, i32 bytes) {
+  const u32* const words = (const u32*)address;
+  return Vector{bytes > 0 ? words[0] : 0, bytes > 4 ? words[1] : 0, bytes > 8 ? words[2] : 0, bytes > 12 ? words[3] : 0};
+}
+
+INLINE void store_words(u64 address, i32 bytes, Vector v) {
+  const u32 words[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+  for (i32 i = 0; i < 4; i++)
+    if (4 * i < bytes) ((u32*)address)[i] = words[i];
+}
+
 INLINE Shape shape_of(const OneShot& args, u32 ways) { return Shape{args.context.ranks, ways, args.reduction.operation == AVG ? args.context.ranks : 0}; }
 
 // A thread's part of a tile, which is ROWS rows of each of RANKS shares. SUMS is whether `is_unrolled` holds.
@@ -73,6 +86,10 @@ template <u32 RANKS, bool SUMS> struct Tile {
       EACH(ranks, v[j] = load128_cached(args.input + in_input(rank, 0) + down))
       return;
     }
+    if ((u32(args.input) | args.input_stride | two_shot.input_bytes) % 4 == 0) {
+      EACH(ranks, v[j] = load_words(args.input + in_input(rank, 0) + down, two_shot.input_bytes - in_input(rank, down)))
+      return;
+    }
     // A misaligned load reads up to 15 bytes past its vector.
     const bool aligned = (u32(args.input) | args.input_stride) % 16 == 0;
     const u32 whole = two_shot.input_bytes - (aligned ? 15 : 31);
@@ -98,6 +115,8 @@ template <u32 RANKS, bool SUMS> struct Tile {
   INLINE void write(u32 ranks) const {
     if (ends_within(two_shot.plain_output)) {
       EACH(ranks, store128_plain(args.output + in_output(rank, 0) + down, v[j]))
+    } else if ((u32(args.output) | two_shot.input_bytes | args.bytes) % 4 == 0) {
+      EACH(ranks, store_words(args.output + in_output(rank, 0) + down, rest(rank, down), v[j]))
     } else if (args.output % 16) {
       EACH(ranks, if (rest(rank, down) > 0) store_misaligned(args.output + in_output(rank, down), rest(rank, down), v[j]))
     } else {

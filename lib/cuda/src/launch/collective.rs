@@ -94,7 +94,7 @@ impl Launcher {
         let admit = || rig.admission.admit(target, Demand::Collective(blocks));
         let admitted = turn_barrier.is_none().then(admit).transpose()?;
         self.order.before(rig, SEQUENCE_COLLECTIVE, target)?;
-        // The flat fold's kernel is the one for buffers that start within a vector.
+        // The flat fold's kernel is the one to fold buffers that start within a vector.
         let stride = if bytes > call.block_bytes() { call.block_bytes() as u64 } else { 0 };
         let is_skewed = !(buffers[0] | buffers[1] | stride).is_multiple_of(16);
         // Senders align a sum's blocks for its output. Among more ranks, that takes longer than the
@@ -138,9 +138,8 @@ impl Launcher {
         };
         let sources = program.alike_sources.filter(|_| !uneven);
         let shares_factors = planned.operator != call.operator;
-        let sums = sources
-            .filter(|_| !shares_factors && (aligns || !is_skewed))
-            .is_some_and(|it| it == 0 || it <= WAYS && call.is_plain_sum(folded_ranks));
+        let is_plain = (aligns || !is_skewed) && call.is_plain_sum(folded_ranks);
+        let sums = !shares_factors && sources.is_some_and(|it| it == 0 || it <= WAYS && is_plain);
         let is_flat = sources.is_some_and(|it| it <= FLAT_WAYS);
         let mut launch = |collective: Collective| {
             if sums {
