@@ -126,20 +126,24 @@ template <class Fold, class Blocks> struct Channel {
     team.any(false);
   }
 
-  // Spoils the output of all this launch's iterations, since those that have run may have read revoked bytes.
+  // Spoils the output of all this launch's iterations, since those that have run may have read revoked bytes. What a
+  // task would copy onto itself is spared: it is right already, and no other rank may have it.
   INLINE void give_up() const {
     revoke_zero_copy();
+    u64 copied = 0;
 #pragma unroll 1
     for (u32 iteration = args.first_iteration; iteration < end_iteration(); iteration++)
 #pragma unroll 1
       for (u32 index = 0; index < args.operands; index++) {
         const Operand& op = operand(index);
-        if (op.place != PLACE_OUTPUT || !op.writes) continue;
+        if (op.is_first) copied = 0;
+        if (op.writes ? op.place != PLACE_OUTPUT : op.place != PLACE_INPUT || op.action != ACTION_COPY) continue;
         const Block listed = blocks.at(op.block);
         if (!has_round(listed, iteration - op.lag)) continue;
         Entry entry = Entry();
-        const u64 offset = locate(op, listed, iteration - op.lag, PLACE_OUTPUT, op.index, entry);
-        spoil(args.buffers[PLACE_OUTPUT] + offset, entry.bytes, team.member, TEAM_THREADS);
+        const u64 address = args.buffers[op.place] + locate(op, listed, iteration - op.lag, PLACE_OUTPUT, op.index, entry);
+        if (!op.writes) copied = address;
+        else if (address != copied) spoil(address, entry.bytes, team.member, TEAM_THREADS);
       }
   }
 

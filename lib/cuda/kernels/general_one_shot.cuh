@@ -155,10 +155,12 @@ struct GeneralMover {
 
   INLINE u32 bytes_to(u32 peer) const { return peer - first_of(call.sends) < call.sends ? call.bytes : 0; }
 
+  INLINE bool is_in_place(u32 rank) const { return rank == args.context.rank && !(call.flags & FOLDS) && output_from(rank) == input_for(rank); }
+
   INLINE void spoil_bytes(u32 offset, u32 bytes) const {
 #pragma unroll 1
-    for (u32 row = 0; row < (call.flags & FOLDS ? 1 : call.receives); row++)
-      spoil(output_from(first_of(call.receives) + row) + offset, bytes, thread_index(), block_threads());
+    for (u32 row = 0, rank = first_of(call.receives); row < (call.flags & FOLDS ? 1 : call.receives); row++, rank++)
+      if (!is_in_place(rank)) spoil(output_from(rank) + offset, bytes, thread_index(), block_threads());
   }
 
   INLINE void spoil_output(u32 part) const {

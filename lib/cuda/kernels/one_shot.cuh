@@ -99,10 +99,15 @@ template <u32 RANKS, u32 DEPTH> struct OneShotMover {
 
   INLINE u32 bytes_to(u32 peer) const { return (args.sends >> peer % WAYS & 1) * args.bytes; }
 
+  // Whether the output from a rank is this rank's own input, which is right already.
+  INLINE bool is_in_place(u32 rank) const {
+    return rank == args.context.rank && !(args.context.flags & FOLDS) && args.output + rank * args.output_stride == args.input + rank * args.input_stride;
+  }
+
   INLINE void spoil_output(u32) const {
 #pragma unroll 1
     for (u32 rank = 0; rank < args.context.ranks; rank++)
-      if ((args.receives >> rank & 1) && start() < end())
+      if ((args.receives >> rank & 1) && start() < end() && !is_in_place(rank))
         spoil(args.output + rank * args.output_stride + start(), end() - start(), thread_index(), block_threads());
   }
 };

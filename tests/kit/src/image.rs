@@ -129,6 +129,12 @@ impl Image {
         bytes
     }
 
+    /// Whether `copy` still has the calls' inputs.
+    pub fn has_its_inputs(&self, copy: &[u8]) -> bool {
+        let mut inputs = self.placed.iter().flat_map(|placed| &placed.input);
+        inputs.all(|input| copy[input.clone()] == self.bytes[input.clone()])
+    }
+
     /// Whether `copy` differs from the image in the calls' outputs alone.
     pub fn is_intact_outside_outputs(&self, copy: &[u8]) -> bool {
         let mut sorted = Vec::from_iter(self.placed.iter().flat_map(|placed| &placed.output));

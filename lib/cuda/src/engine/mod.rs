@@ -339,7 +339,7 @@ impl Engine {
         self.parts.status.collectives().reduce(later)
     }
 
-    /// Makes kernels give up their waits and fill their unfinished output with 0xFF. There is no
+    /// Makes kernels give up their waits and fill doubtful output with 0xFF. There is no
     /// way back.
     pub fn stop(&self) {
         self.parts.status.stop();

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::case::{Case, RankSet, zero_copy};
 use crate::ordering::capture;
-use crate::rank::{ARENA_BYTES, Rank, on, run};
+use crate::rank::{ARENA_BYTES, Rank, on, run, run_each};
 use crate::scale::{limit, scaled};
 
 const SMALL: Case = Case::sum(100);
@@ -151,6 +151,31 @@ pub(crate) fn abort(rank: &mut Rank) -> Result<()> {
         rank.world.barrier()?;
     }
     rank.check(&[SMALL, MIDDLING, LARGE])
+}
+
+/// Rank 0 may hold the only copy of what it was to pass on in place, and needs it to try again.
+pub(crate) fn abort_keeps_own_data(rank: &mut Rank) -> Result<()> {
+    let even = [Kind::Broadcast, Kind::AllGather, Kind::Gather, Kind::Scatter];
+    let uneven = [Kind::UnevenAllGather, Kind::UnevenGather, Kind::UnevenScatter];
+    let world = rank.world.duplicate()?;
+    if world.rank() == 0 {
+        let of_size = |count| {
+            let case = move |kind| Case { kind, in_place: RankSet::ALL, ..Case::sum(count) };
+            even.into_iter().chain(uneven).map(case)
+        };
+        // The first waits for a peer, and the others start after the abort. The last go as a group.
+        let counts = [scaled(1 << 20), 4, 2000, 100];
+        let image = rank.image(&Vec::from_iter(counts.into_iter().flat_map(of_size)));
+        rank.arena.upload(&image.bytes)?;
+        let (mut calls, stream) = (image.calls(rank.arena.base), on(&rank.arena.stream));
+        run_each(&world, calls.by_ref().take(3 * of_size(0).count()), stream)?;
+        run(&world, calls, stream)?;
+        world.abort();
+        let found = rank.arena.download(image.bytes.len())?;
+        ensure!(found != image.bytes, "nothing was spoilt");
+        ensure!(image.has_its_inputs(&found), "the rank's own data was spoilt");
+    }
+    Ok(rank.world.barrier()?)
 }
 
 pub(crate) fn stall(rank: &mut Rank) -> Result<()> {

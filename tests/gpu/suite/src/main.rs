@@ -81,6 +81,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("disagreement", groups::disagreement),
     ("abort", faults::abort),
     ("abort", faults::abort_behind_a_gate),
+    ("abort", faults::abort_keeps_own_data),
     ("stall", faults::stall),
     ("unreceived", faults::unreceived_send),
     ("revoke", faults::revoked_zero_copy),
