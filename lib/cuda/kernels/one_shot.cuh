@@ -6,18 +6,13 @@
 // A lone warp runs about 300 instructions a microsecond, so their number is what a call costs. The
 // code is specialised for 2, 4 and 8 ranks, and for one word per thread and peer or for as many as fit.
 
-// The first eight bytes of `left` at any address, or as many as there are. The last threads of a warp may not read
-// whole words, and would make it wait twice if their loads were not in flight beside the others'.
+// The first eight bytes of `left` at any address, or as many as there are. A block's last threads must not read whole
+// words, and their warp goes their way, or it would wait for one load after the other.
 OUTLINE u64 load_word(u64 address, u32 left) {
-  Vector words = {};
-  if (left >= 16) words = vector_of(load64_cached(address & ~7ull), load64_cached((address & ~7ull) + 8));
-  u64 end = 0;
-  if (left < 16) {
-#pragma unroll
-    for (u32 i = 0; i < 8; i++) end |= u64(i < left ? load8_cached(address + i) : 0) << 8 * i;
-  }
-  const u32 shift = opaque(address % 8 * 8);
-  return end | join(words.x, words.y) >> shift | join(words.z, words.w) << 1 << (63 - shift);
+  if (left < 16 + 8 * (~thread_index() % WARP)) return load_bytes(address, least(8u, left));
+  const u64* const words = (const u64*)(address & ~7ull);
+  const u32 shift = address % 8 * 8;
+  return words[0] >> shift | words[1] << 1 << (63 - shift);
 }
 
 // The word at `offset` in a block of the buffers that has `bytes`.

@@ -180,12 +180,7 @@ VECTOR_STORE(store128_streaming, "st.global.cs")
 // For data that a fence and a header will publish.
 VECTOR_STORE(store128_plain, "st.global")
 
-// Single words and bytes of the rank's own buffers.
-INLINE u64 load64_cached(u64 address) {
-  u64 value;
-  asm volatile("ld.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-  return value;
-}
+// Single bytes of the rank's own buffers.
 INLINE u32 load8_cached(u64 address) {
   u32 value;
   asm volatile("ld.global.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
