@@ -197,7 +197,6 @@ impl Geometry {
             // Over few rounds, registered buffers lose up to a quarter to shorter ones, and ranks
             // need not agree on registering.
             Kind::AllReduce => match (call.block_bytes(), self.ranks <= FEW_RANKS) {
-                (MANY_ROUNDS_BYTES.., true) => (2 * self.ranks, 24 * KIB),
                 (MANY_ROUNDS_BYTES.., false) => return whole,
                 (SEVERAL_ROUNDS_BYTES.., true) => (2 * self.ranks, 32 * KIB),
                 _ => (2 * self.ranks, 48 * KIB),
@@ -408,7 +407,7 @@ mod tests {
         let shared = |call| [2, 3, 4, 8, 16].map(|ranks| kib(call, ranks, ranks));
         assert_eq!(shared((Kind::AllReduce, 16 << 20)), [48, 48, 48, 64, 64]);
         assert_eq!(shared((Kind::AllReduce, 25 << 20)), [40, 32, 32, 64, 64]);
-        assert_eq!(shared((Kind::AllReduce, 256 << 20)), [40, 32, 24, 64, 64]);
+        assert_eq!(shared((Kind::AllReduce, 256 << 20)), [40, 32, 32, 64, 64]);
         assert_eq!(shared((Kind::ReduceScatter, 16 << 20)), [80, 48, 32, 16, 64]);
         assert_eq!(shared((Kind::ReduceScatter, (16 << 20) + 4)), [80, 48, 32, 64, 64]);
         assert_eq!([1, 2].map(|sharers| kib((Kind::AllGather, 16 << 20), 2, sharers)), [112, 56]);
