@@ -163,6 +163,7 @@ fn a_rank_that_cannot_register_a_buffer_is_at_fault_whether_it_sends_or_receives
     let program = Program::new(|rank| {
         let world = rank.join();
         world.barrier().unwrap();
+        rank.meet("ready");
         let root = std::env::var("ROOT").unwrap().parse().unwrap();
         let outcome = world.broadcast(&mut [0u8; 1 << 16][..], root).and_then(|()| world.barrier());
         rank.report_error(&outcome.unwrap_err());
