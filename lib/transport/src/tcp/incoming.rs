@@ -12,13 +12,17 @@ use allfold_bootstrap::DEAD_AFTER;
 use allfold_os::Descriptor;
 use rustix::{
     io::Errno,
-    net::{RecvFlags, recv},
+    net::{RecvFlags, recv, sockopt},
 };
 
 use super::{
     encryption::Decrypting,
     frame::{Decoder, Stream},
 };
+
+/// The kernel forgets to delay acknowledgements whenever one has waited for its timer, so it is
+/// told again after this many messages.
+const REMIND_EVERY: u32 = 64;
 
 impl Stream for &Descriptor {
     fn read(&mut self, buffers: [&mut [MaybeUninit<u8>]; 2]) -> io::Result<usize> {
@@ -71,9 +75,22 @@ pub(super) struct Incoming {
     pub(super) ended: Option<String>,
     /// Since when the next message has been missed from a peer that has left.
     pub(super) missed_since: Option<Instant>,
+    /// The messages taken from a one-way connection.
+    taken: u32,
 }
 
 impl Incoming {
+    /// For each message taken from a one-way connection. With no reply for an acknowledgement to
+    /// travel in, the kernel would send one within every read of a short message. This halves them.
+    pub(super) fn delay_acknowledgements(&mut self) {
+        self.taken = self.taken.wrapping_add(1);
+        if let Some(socket) = self.socket.as_deref()
+            && self.taken.is_multiple_of(REMIND_EVERY)
+        {
+            let _ = sockopt::set_tcp_quickack(socket, false);
+        }
+    }
+
     /// Notes that a peer that has left has yet to deliver the next message. Only its kernel is
     /// still sending, and that tells nobody if the path is dead.
     #[cold]

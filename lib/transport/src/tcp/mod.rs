@@ -324,6 +324,9 @@ impl Transport for Tcp {
         if let Some(endpoint) = &mut self.endpoints[peer as usize] {
             endpoint.incoming.decoder.release();
             endpoint.incoming.missed_since = None;
+            if self.class != TrafficClass::Collective {
+                endpoint.incoming.delay_acknowledgements();
+            }
         }
         Ok(())
     }

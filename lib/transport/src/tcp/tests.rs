@@ -1,4 +1,4 @@
-//! Workers whose connection passes through a relay on loopback.
+//! Workers whose connection the test has made on loopback.
 
 use std::{
     io::{Read, Write},
@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use allfold_bootstrap::{Bootstrap, Cancel, Config, TrafficClass, UniqueId};
+use allfold_bootstrap::{Bootstrap, Cancel, Config, Outflow, TrafficClass, UniqueId};
 use allfold_os::Descriptor;
 use allfold_test_kit::eventually;
 
@@ -34,6 +34,11 @@ fn relayed_workers(bit: usize) -> [Worker; 2] {
             _ = to.write_all(&buffer[..count]);
         }
     });
+    workers(TrafficClass::Collective, [sending, receiving])
+}
+
+/// Two ranks' workers, each with its end of a connection that leads from rank 0 to rank 1.
+fn workers(class: TrafficClass, [sending, receiving]: [TcpStream; 2]) -> [Worker; 2] {
     let mut config = Config::default();
     config.interfaces = "=lo".parse().unwrap();
     config.transports.rdma = false;
@@ -42,9 +47,9 @@ fn relayed_workers(bit: usize) -> [Worker; 2] {
         let mut config = config.clone();
         config.host_id = Some(rank.to_string());
         let bootstrap = Bootstrap::join(&id, rank, 2, &config, &Cancel::new()).unwrap();
-        let mut worker = Worker::open(&bootstrap, TrafficClass::Collective).unwrap();
+        let mut worker = Worker::open(&bootstrap, class).unwrap();
         socket.set_nonblocking(true).unwrap();
-        worker.router.tcp = super::Tcp::new(&bootstrap, TrafficClass::Collective, Vec::new());
+        worker.router.tcp = super::Tcp::new(&bootstrap, class, Vec::new());
         worker.router.tcp.adopt(1 - rank, Descriptor::adopt(socket.into()).unwrap());
         worker
     };
@@ -87,5 +92,26 @@ fn a_flipped_bit_fails_both_ranks_and_names_them() {
             assert_eq!(failure.message, format!("{link}: {MISMATCH}"));
             assert_eq!(eventually(PATIENCE, || sender.bootstrap().failure()), *failure);
         }
+    }
+}
+
+#[test]
+fn short_messages_on_a_one_way_connection_are_not_acknowledged_one_by_one() {
+    let ends = connection();
+    ends[0].set_nodelay(true).unwrap();
+    let sending = Descriptor::adopt(ends[0].try_clone().unwrap().into()).unwrap();
+    let [mut sender, mut receiver] = workers(TrafficClass::PointToPoint, ends);
+    for _ in 0..2 {
+        let is_unacknowledged_once_read = |_: &u32| {
+            assert!(sender.send(&[1], &HEADER, Payload::transient(&[7; 8])).unwrap().is_some());
+            eventually(PATIENCE, || take(&mut receiver, true, &mut [0; 8]).unwrap().then_some(()));
+            Outflow::of(&sending).is_in_transit()
+        };
+        let delayed = (0..2000).filter(is_unacknowledged_once_read).count();
+        assert!(delayed > 500, "{delayed} of 2000");
+        // A pause with an acknowledgement owed makes the kernel forget.
+        assert!(sender.send(&[1], &HEADER, Payload::transient(&[7; 8])).unwrap().is_some());
+        eventually(PATIENCE, || (!Outflow::of(&sending).is_in_transit()).then_some(()));
+        assert!(take(&mut receiver, true, &mut [0; 8]).unwrap());
     }
 }
