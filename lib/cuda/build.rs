@@ -4,6 +4,8 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use brotli::enc::BrotliEncoderParams;
+
 const BASELINE: &str = "kernels/baseline.ptx";
 
 fn main() -> io::Result<()> {
@@ -11,16 +13,18 @@ fn main() -> io::Result<()> {
     let (images, out) =
         (machine_code()?, PathBuf::from(env::var_os("OUT_DIR").expect("it is set")));
     // The best packing takes many seconds, and only builds with machine code are shipped.
-    let level = if images.is_empty() { 1 } else { 19 };
+    let quality = if images.is_empty() { 1 } else { 11 };
+    let settings = BrotliEncoderParams { quality, ..Default::default() };
     let pack = |from: &Path, name: &str| {
-        zstd::stream::copy_encode(fs::File::open(from)?, fs::File::create(out.join(name))?, level)
+        let (mut from, mut to) = (fs::File::open(from)?, fs::File::create(out.join(name))?);
+        brotli::BrotliCompress(&mut from, &mut to, &settings)
     };
-    pack(BASELINE.as_ref(), "baseline.zst")?;
+    pack(BASELINE.as_ref(), "baseline.br")?;
     let mut rows = String::new();
     for (sm, path) in images {
-        pack(&path, &format!("{sm}.zst"))?;
+        pack(&path, &format!("{sm}.br"))?;
         // The length of a path in this text would reach the symbol names of the static library.
-        rows += &format!("({sm}, include_bytes!(\"{sm}.zst\")),");
+        rows += &format!("({sm}, include_bytes!(\"{sm}.br\")),");
     }
     fs::write(out.join("machine_code.rs"), format!("&[{rows}]"))
 }

@@ -1,26 +1,24 @@
 //! Loading the kernels, once per context while any communicator uses it, and launching them.
 
 use std::ffi::CStr;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::{fs, ptr};
 
 use allfold_os::PerProcess;
+use brotli_decompressor::BrotliDecompress;
 use bytemuck::Pod;
 use cudarc::driver::sys::{
     CUfunction, CUfunction_attribute, CUlaunchAttribute, CUlaunchAttributeID,
     CUlaunchAttributeValue, CUlaunchConfig, CUmodule,
 };
 
-use ruzstd::decoding::StreamingDecoder;
-
 use crate::driver::output;
 use crate::stream::Target;
 use crate::{Error, Gpu, Result, layout, lock};
 
-/// All are packed with Zstandard, since a wheel holds them three times.
-static BASELINE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/baseline.zst"));
+/// All are packed with Brotli, since a wheel holds them three times.
+static BASELINE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/baseline.br"));
 /// By ascending architecture. A plain `cargo build` has none.
 static MACHINE_CODE: &[(i32, &[u8])] = include!(concat!(env!("OUT_DIR"), "/machine_code.rs"));
 static LOADED: PerProcess<Mutex<Vec<Weak<Kernels>>>> = PerProcess::new();
@@ -200,10 +198,9 @@ fn load_embedded(gpu: &Gpu) -> Result<CUmodule> {
     load(gpu, &unpack(BASELINE))
 }
 
-fn unpack(packed: &[u8]) -> Vec<u8> {
+fn unpack(mut packed: &[u8]) -> Vec<u8> {
     let mut image = Vec::new();
-    let mut decoder = StreamingDecoder::new(packed).expect("the build packed it");
-    decoder.read_to_end(&mut image).expect("the build packed it");
+    BrotliDecompress(&mut packed, &mut image).expect("the build packed it");
     image
 }
 
@@ -229,5 +226,16 @@ impl Drop for Kernels {
             .gpu
             .enter()
             .and_then(|_inside| unsafe { self.gpu.driver.unload_module(self.module) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The software GPU does not look at the image that it is given.
+    #[test]
+    fn the_embedded_ptx_unpacks_whole() {
+        assert!(unpack(BASELINE) == include_bytes!("../kernels/baseline.ptx"));
     }
 }
