@@ -59,7 +59,7 @@ part_host-memory() {
 
 part_proxy() {
     start_mps
-    check "$suite" processes 4 --per-host 2 reductions "${quick[@]}" disagreement abort
+    check "$suite" processes 4 --per-host 2 reductions aligned "${quick[@]}" disagreement abort
     check "$suite" processes 5 --per-host 3 "${quick[@]}"
     check NCCL_SOCKET_NTHREADS=3 "$suite" processes 6 --per-host 1 random transfers --cases 20
 }

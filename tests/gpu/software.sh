@@ -26,6 +26,7 @@ part_collectives() {
     at_once=2
     # With one block, these sizes reach the one-shot and the two-shot kernel, and the plans'.
     start check "$one_block" "$suite" --divide 32 --slack 5 processes 3 reductions blanks
+    for ranks in 2 3 7; do start check "$one_block" "$suite" --divide 32 --slack 5 processes $ranks aligned; done
     start check "${small[@]}" processes 2 slices short "${quick[@]}" groups one-launch signals
     start check "${small[@]}" processes 5 short "${quick[@]}" groups subsets
     start check "${small[@]}" processes 4 short registered --cases 6

@@ -42,6 +42,9 @@ template <> INLINE u64* shared_factors<FlatFold>(const Reduction& reduction) { r
 
 template <class> struct Tag {};
 
+// The loop for aligned operands declines any other batch, before it has moved, posted or released anything.
+enum Outcome { FINISHED, DECLINED, STOPPED };
+
 template <class Fold, class Blocks> struct Channel {
   const Collective& args;
   const Blocks& blocks;
@@ -149,6 +152,7 @@ template <class Fold, class Blocks> struct Channel {
 
   INLINE u32 divisor_of(const Entry& first) const { return first.finishes && args.reduction.operation == AVG ? args.folded_ranks : 0; }
 
+  // If `is_even`, this moves only whole vectors.
   template <class Other> INLINE void work(u32 operands, bool is_even, Tag<Other>) const {
     Warp warp(team);
 #pragma unroll 1
@@ -160,6 +164,21 @@ template <class Fold, class Blocks> struct Channel {
       if (first.action != ACTION_COPY) Other::run(warp, task, is_even, args.reduction, divisor_of(first));
       else if (is_even || (is_whole(first) && is_aligned(task))) EvenCopy{head}.run(warp);
       else warp.turn = copy_unevenly(warp, task);
+    }
+  }
+
+  // The bytes that follow the whole vectors of aligned copies and sums. One team of a call comes here, and waits for its
+  // code to be fetched from memory. So this is short, and calls nothing.
+  INLINE void work_on_tails(u32 operands) const {
+    const u32 type = args.reduction.data_type;
+    Warp warp(team);
+#pragma unroll 1
+    for (const Entry* task = team.entries; task < team.entries + operands; task += task->sources + task->destinations, warp.pass_tiles(1)) {
+      const bool copies = task->action == ACTION_COPY;
+      const u32 at = (task->bytes & ~15u) + warp.lane * (copies ? 1 : type == FLOAT32 ? 4 : 2);
+      if (warp.turn != 0 || at >= task->bytes) continue;
+      if (copies) copy_byte(task, at);
+      else sum_element(task, at, type, divisor_of(*task));
     }
   }
 
@@ -249,8 +268,7 @@ template <class Fold, class Blocks> struct Channel {
     return true;
   }
 
-  // False if told to stop.
-  INLINE bool run_batch(u32 operands, u32 iteration) const {
+  template <bool IS_ALIGNED> INLINE Outcome run_batch(u32 operands, u32 iteration) const {
     const Operand& op = charge.op;
     const bool active = team.member < operands && has_round(blocks.kept(), iteration - op.lag);
     Entry entry = Entry();
@@ -265,16 +283,36 @@ template <class Fold, class Blocks> struct Channel {
       team.entries[team.member] = entry;
     }
     const bool is_even = !team.any(stopped || !is_whole(entry));
-    if (!is_even && team.any(stopped)) return false;
+    if (!is_even && team.any(stopped)) return STOPPED;
+    if (!is_even && IS_ALIGNED) {
+      if (team.any(entry.address % 16)) return DECLINED;
+      work_on_tails(operands);
+    }
     if (iteration + 1 == end_iteration()) admit_next_kernel();
-    work(operands, is_even, Tag<Fold>());
+    work(operands, IS_ALIGNED || is_even, Tag<Fold>());
     Outgoing message = outgoing(operands, iteration);
-    if (team.any(ends_reading) && team.any(ends_reading && is_revoked())) return false;
+    if (team.any(ends_reading) && team.any(ends_reading && is_revoked())) return STOPPED;
     if (message.exists) message.post(args.context);
     if (active && charge.is_message()) {
       if (op.writes) charge.queue.messages++;
       else charge.queue.release(), charge.queue.ring_doorbell(args.context, op.index);
       Queue::counters(args.context, op.index, queue_of(op), op.writes)->messages = charge.queue.messages;
+    }
+    return FINISHED;
+  }
+
+  // Runs from the batch of `operands` that starts at `first`, to the end or to one that is declined. False if told to stop.
+  template <bool IS_ALIGNED> INLINE bool run_batches(u32& iteration, u32& first, u32& operands) const {
+#pragma unroll 1
+    while (iteration < end_iteration()) {
+      const Outcome outcome = run_batch<IS_ALIGNED>(operands, iteration);
+      if (outcome != FINISHED) return outcome == DECLINED;
+      if ((first += operands) == args.operands) iteration++, first = 0;
+      if (operands == args.operands) continue;
+      // The barrier hands each queue's count to the thread that minds it next.
+      team.any(false);
+      operands = operand(first).batch;
+      if (team.member < operands) take_charge(first);
     }
     return true;
   }
@@ -302,16 +340,10 @@ template <class Fold, class Blocks> struct Channel {
     u64* const factors = shared_factors<Fold>(args.reduction);
     if (factors && team.member < FLAT_WAYS) factors[team.member] = team.member == args.context.rank ? factor_of(args.reduction) : neutral_factor(args.reduction.data_type);
     failed = team.any(failed);
-#pragma unroll 1
-    while (!failed && iteration < end_iteration()) {
-      if ((failed = !run_batch(operands, iteration))) break;
-      if ((first += operands) == args.operands) iteration++, first = 0;
-      if (operands == args.operands) continue;
-      // The barrier hands each queue's count to the thread that minds it next.
-      team.any(false);
-      operands = operand(first).batch;
-      if (team.member < operands) take_charge(first);
-    }
+    // A loop that knows nothing of skews is up to a tenth faster. Leaving it costs microseconds, so it is entered only
+    // where nothing but a peer's skew can end it.
+    if (!failed && Fold::HAS_ALIGNED_LOOP && !(args.context.flags & SKEWED)) failed = !run_batches<true>(iteration, first, operands);
+    if (!failed) failed = !run_batches<false>(iteration, first, operands);
     if (!failed && (args.context.flags & (ZERO_COPY | PROXIED))) failed = !await_peers();
     if (failed) give_up();
     return !failed;

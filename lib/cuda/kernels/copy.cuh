@@ -16,6 +16,7 @@ struct Head {
   INLINE explicit Head(const Entry* task) : task(task), first(task[0]), second(task[1]) {}
 };
 
+// The whole vectors of a task whose operands are aligned.
 struct EvenCopy {
   const Head& head;
 
@@ -26,13 +27,20 @@ struct EvenCopy {
   }
 
   INLINE void run(Warp& warp) const {
-    const u32 bytes = head.first.bytes;
+    const u32 bytes = head.first.bytes & ~15u;
     // Among many short tasks, most have no tile for this warp.
     const bool has_tile = warp.turn * TILE_VECTORS * ROW_BYTES < bytes, may_be_idle = !head.second.address || head.second.address == head.first.address;
     if (!has_tile || (may_be_idle && last_written(head.task) == head.task)) return warp.pass<TILE_VECTORS>(bytes);
     warp.share<TILE_VECTORS>(bytes, *this);
   }
 };
+
+INLINE void copy_byte(const Entry* task, u32 at) {
+  const u32 byte = load8(task->address + at);
+#pragma unroll 1
+  for (const Entry* to = task + 1; to <= task + task->destinations; to++)
+    if (to->address) store8_plain(to->address + at, byte);
+}
 
 // A thread has VECTORS in flight, of which a spliced row takes two.
 template <u32 VECTORS> struct Copy {
@@ -73,12 +81,7 @@ template <u32 VECTORS> struct Copy {
   INLINE void ends(u32 lane) const {
     const u32 head = tiling.start > 0 ? tiling.start : 0;
 #pragma unroll 1
-    for (u32 i = lane; i < head + tiling.tail; i += WARP) {
-      const u32 at = i < head ? i : task->bytes - 1 - (i - head), byte = load8(task->address + at);
-#pragma unroll 1
-      for (const Entry* to = task + 1; to <= task + task->destinations; to++)
-        if (to->address) store8_plain(to->address + at, byte);
-    }
+    for (u32 i = lane; i < head + tiling.tail; i += WARP) copy_byte(task, i < head ? i : task->bytes - 1 - (i - head));
   }
 };
 

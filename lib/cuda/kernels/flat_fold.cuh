@@ -27,6 +27,7 @@ OUTLINE void fold_ends(const Entry* task, u32 lane, u32 start, u32 end, Shape sh
 // The host has made sure that every fold has up to FLAT_WAYS sources of one level and one width. In a
 // pre-multiplied sum they are the inputs of all ranks, which travel as they are.
 struct FlatFold {
+  static const bool HAS_ALIGNED_LOOP = false;
   // With more rows, a slot would have too few tiles to keep a team's warps level.
   static const u32 MOST_ROWS = 6;
   typedef Vector Vectors[TILE_VECTORS];

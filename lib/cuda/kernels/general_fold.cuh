@@ -8,6 +8,7 @@
 // Partial results lie only in slots and scratch. So they are aligned, and have room for a last vector in full.
 
 struct GeneralFold {
+  static const bool HAS_ALIGNED_LOOP = false;
   // For older GPUs, longer runs would spill more than the stack has room for.
   static const u32 VECTORS = 4, RUN = __CUDA_ARCH__ >= 700 ? 4 : 2;
   typedef Vector Values[VECTORS];

@@ -11,6 +11,7 @@
 #include "operators.cuh"
 #include "fold.cuh"
 #include "vector_fold.cuh"
+#include "pieces.cuh"
 #include "spin_wait.cuh"
 #include "recorder.cuh"
 #include "queue.cuh"

@@ -48,6 +48,7 @@ static const u32 ZERO_COPY_OUTPUT = 16u;
 static const u32 PROXIED = 32u;
 static const u32 UNEVEN = 64u;
 static const u32 TIMES_EVERY_CALL = 128u;
+static const u32 SKEWED = 256u;
 static const u32 OF_BLOCK = 1073741824u;
 static const u32 PLACE_INPUT = 0u;
 static const u32 PLACE_OUTPUT = 1u;

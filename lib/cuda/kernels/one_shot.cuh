@@ -4,33 +4,9 @@
 // after it.
 //
 // A lone warp runs about 300 instructions a microsecond, so their number is what a call costs. The
-// code is specialised for 2, 4 and 8 ranks, and for one word per thread and peer or for as many as fit.
+// code is specialised for 2, 4 and 8 ranks, for one word per thread and peer or for as many as fit, and for the buffers' alignment.
 
-// The first eight bytes of `left` at any address, or as many as there are. A block's last threads must not read whole
-// words, and their warp goes their way, or it would wait for one load after the other.
-OUTLINE u64 load_word(u64 address, u32 left) {
-  if (left < 16 + 8 * (~thread_index() % WARP)) return load_bytes(address, least(8u, left));
-  const u64* const words = (const u64*)(address & ~7ull);
-  const u32 shift = address % 8 * 8;
-  return words[0] >> shift | words[1] << 1 << (63 - shift);
-}
-
-// The word at `offset` in a block of the buffers that has `bytes`.
-INLINE u64 read_word(u64 block, u32 bytes, u32 offset) {
-  const u64 address = block + offset;
-  const u32 left = bytes - offset;
-  if ((u32(address) | least(left, 8u)) % 4) return load_word(address, left);
-  return join(*(const u32*)address, left > 4 ? *(const u32*)(address + 4) : 0);
-}
-
-INLINE void write_word(u64 block, u32 bytes, u32 offset, u64 word) {
-  const u64 address = block + offset;
-  if (bytes - offset >= 8 && address % 8 == 0) *(u64*)address = word;
-  else if (bytes - offset == 4 && address % 4 == 0) *(u32*)address = u32(word);
-  else store_bytes(address, least(8u, bytes - offset), word);
-}
-
-template <u32 RANKS, u32 DEPTH> struct OneShotMover {
+template <u32 RANKS, u32 DEPTH, class Piece> struct OneShotMover {
   typedef Meeting<OneCall> Met;
   const OneShot& args;
   u64 first_word;  // Of those that this thread sends.
@@ -38,6 +14,10 @@ template <u32 RANKS, u32 DEPTH> struct OneShotMover {
   // The bytes of each block of the buffers that this thread block moves.
   INLINE u32 start() const { return 8 * block_index() * args.block_words; }
   INLINE u32 end() const { return least(args.bytes, start() + 8 * args.block_words); }
+
+  INLINE u64 input_for(u32 rank) const { return args.input + rank * args.input_stride; }
+  INLINE u64 output_from(u32 rank) const { return args.output + rank * args.output_stride; }
+  INLINE u64 read(u32 rank, u32 offset) const { return read_word<Piece>(input_for(rank) + offset, args.bytes - offset); }
 
   // Runs its arguments for DEPTH words of each of RANKS ranks. Two ranks both put themselves first,
   // which saves registers and changes no result, since a sum commutes.
@@ -54,7 +34,7 @@ template <u32 RANKS, u32 DEPTH> struct OneShotMover {
 
   INLINE void send(const Met& meeting, u64 (&words)[RANKS * DEPTH], bool failed) const {
     EACH(words[j] = j == 0 ? first_word : slot > 0 && !args.input_stride ? words[j - slot]
-                    : exists && args.sends && rank < args.context.ranks ? read_word(args.input + rank * args.input_stride, args.bytes, offset) : 0)
+                    : exists && args.sends && rank < args.context.ranks ? read(rank, offset) : 0)
     EACH(if (exists && is_peer && !failed && (args.sends >> rank & 1))
            store128(args.endpoints[rank].outbox + packet_at, packet(u32(words[j]), u32(words[j] >> 32), meeting.flag())))
   }
@@ -73,13 +53,13 @@ template <u32 RANKS, u32 DEPTH> struct OneShotMover {
     }
     const bool folds = args.context.flags & FOLDS;
     if (folds) sum_unrolled(words, Shape{args.context.ranks, RANKS, args.reduction.operation == AVG ? args.context.ranks : 0}, args.reduction.data_type);
-    EACH(if (exists && (folds ? slot == 0 : args.receives >> rank & 1)) write_word(args.output + rank * args.output_stride, args.bytes, offset, words[j]))
+    EACH(if (exists && (folds ? slot == 0 : args.receives >> rank & 1)) write_word<Piece>(output_from(rank) + offset, args.bytes - offset, words[j]))
     return true;
   }
 
   INLINE void begin() {
     const u32 offset = start() + 8 * thread_index(), rank = RANKS == 2 ? args.context.rank : 0;
-    if (offset < end() && args.sends) first_word = read_word(args.input + rank * args.input_stride, args.bytes, offset);
+    if (offset < end() && args.sends) first_word = read(rank, offset);
   }
 
   // The warp that greets has data to move only in a full block.
@@ -95,28 +75,31 @@ template <u32 RANKS, u32 DEPTH> struct OneShotMover {
   INLINE u32 bytes_to(u32 peer) const { return (args.sends >> peer % WAYS & 1) * args.bytes; }
 
   // Whether the output from a rank is this rank's own input, which is right already.
-  INLINE bool is_in_place(u32 rank) const {
-    return rank == args.context.rank && !(args.context.flags & FOLDS) && args.output + rank * args.output_stride == args.input + rank * args.input_stride;
-  }
+  INLINE bool is_in_place(u32 rank) const { return rank == args.context.rank && !(args.context.flags & FOLDS) && output_from(rank) == input_for(rank); }
 
   INLINE void spoil_output(u32) const {
 #pragma unroll 1
     for (u32 rank = 0; rank < args.context.ranks; rank++)
       if ((args.receives >> rank & 1) && start() < end() && !is_in_place(rank))
-        spoil(args.output + rank * args.output_stride + start(), end() - start(), thread_index(), block_threads());
+        spoil(output_from(rank) + start(), end() - start(), thread_index(), block_threads());
   }
 };
 
 #undef EACH
 
-template <u32 RANKS, u32 DEPTH> INLINE void run_one_shot(const OneShot& args) {
-  meet(OneShotMover<RANKS, DEPTH>{args, 0}, args.context, args.endpoints, args.ring, numbered(args.fingerprint, 0));
+template <u32 RANKS, u32 DEPTH, class Piece> INLINE void run_one_shot(const OneShot& args) {
+  meet(OneShotMover<RANKS, DEPTH, Piece>{args, 0}, args.context, args.endpoints, args.ring, numbered(args.fingerprint, 0));
 }
 
 // Each kind of call has its own straight run of instructions, and jumps there while the kernel before still runs.
-extern "C" __global__ void __launch_bounds__(ONE_SHOT_THREADS, 1) allfold_one_shot(const OneShot args) {
+template <class Piece> INLINE void run_one_shot(const OneShot& args) {
   const bool is_shallow = args.block_words <= block_threads();
-  if (args.context.ranks > 4) run_one_shot<8, 1>(args);
-  else if (args.context.ranks > 2) is_shallow ? run_one_shot<4, 1>(args) : run_one_shot<4, 2>(args);
-  else is_shallow ? run_one_shot<2, 1>(args) : run_one_shot<2, 4>(args);
+  if (args.context.ranks > 4) run_one_shot<8, 1, Piece>(args);
+  else if (args.context.ranks > 2) is_shallow ? run_one_shot<4, 1, Piece>(args) : run_one_shot<4, 2, Piece>(args);
+  else is_shallow ? run_one_shot<2, 1, Piece>(args) : run_one_shot<2, 4, Piece>(args);
+}
+
+extern "C" __global__ void __launch_bounds__(ONE_SHOT_THREADS, 1) allfold_one_shot(const OneShot args) {
+  if ((u32(args.input | args.output) | args.bytes) % 4) run_one_shot<u8>(args);
+  else run_one_shot<u32>(args);
 }

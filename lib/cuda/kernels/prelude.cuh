@@ -181,16 +181,10 @@ VECTOR_STORE(store128_streaming, "st.global.cs")
 VECTOR_STORE(store128_plain, "st.global")
 
 // Single bytes of the rank's own buffers.
-INLINE u32 load8_cached(u64 address) {
-  u32 value;
-  asm volatile("ld.global.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
-  return value;
-}
 INLINE void store8_plain(u64 address, u32 value) { asm volatile("st.global.u8 [%0], %1;" ::"l"(address), "r"(value) : "memory"); }
 
 // Up to 8 bytes at any address, as a little-endian word.
 OUTLINE u64 load_bytes(u64 address, u32 bytes) {
-  if (bytes == 2 && address % 2 == 0) return load16(address);
   if ((u32(address) | bytes) % 4 == 0) return join(load32(address), bytes == 8 ? load32(address + 4) : 0);
   u64 word = 0;
 #pragma unroll
@@ -201,16 +195,6 @@ OUTLINE u64 load_bytes(u64 address, u32 bytes) {
 
 OUTLINE void store_bytes(u64 address, u32 bytes, u64 word) {
   const u32 misfit = u32(address) | bytes;
-  if (bytes == 8 && misfit % 4) {
-    // An aligned word lies within it, and each end is at most two pieces.
-    const u32 head = -u32(address) % 4, tail = 4 - head;
-    if (head & 1) *(u8*)address = u8(word);
-    if (head & 2) *(u16*)(address + (head & 1)) = u16(word >> 8 * (head & 1));
-    *(u32*)(address += head) = u32(word >>= 8 * head);
-    if (tail & 2) *(u16*)(address + 4) = u16(word >> 32);
-    if (tail & 1) *(u8*)(address + 4 + (tail & 2)) = u8(word >> 8 * (4 + (tail & 2)));
-    return;
-  }
   const u32 step = misfit % 4 == 0 ? 4 : misfit % 2 == 0 ? 2 : 1;
 #pragma unroll 1
   for (u32 i = 0; i < bytes; i += step, word >>= 8 * step) {

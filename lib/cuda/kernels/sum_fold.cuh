@@ -23,10 +23,13 @@ template <u32 RANKS> struct AlignedSum {
 
   INLINE void operator()(u32 at, i32 rows) const {
     const Shape shape = {task->sources, RANKS, divisor};
+    // A look at shared memory between two sources' loads can make the second wait for the first.
+    Entry sources[RANKS];
+#pragma unroll
+    for (u32 s = 0; s < RANKS; s++) sources[s] = task[s];
     Vector v[RANKS][ROWS] = {};
 #pragma unroll
-    for (u32 s = 0; s < RANKS; s++)
-      if (s < shape.sources) load_rows(v[s], (task[s].address & ~15ull) + at, task[s].streaming, rows);
+    for (u32 s = 0; s < RANKS; s++) load_rows(v[s], (sources[s].address & ~15ull) + at, sources[s].streaming, s < shape.sources ? rows : 0);
     if (!aligned_sources) {
 #pragma unroll
       for (u32 s = 0; s < RANKS; s++)
@@ -40,6 +43,21 @@ template <u32 RANKS> struct AlignedSum {
 };
 
 template <u32 RANKS> INLINE void sum_aligned(Warp& warp, const AlignedSum<RANKS>& sum, u32 bytes) { warp.share<AlignedSum<RANKS>::ROWS>(bytes, sum); }
+
+INLINE void sum_element(const Entry* task, u32 at, u32 type, u32 divisor) {
+  const Shape shape = {task->sources, WAYS, divisor};
+  u64 words[WAYS] = {};
+#pragma unroll
+  for (u32 s = 0; s < WAYS; s++)
+    if (s < shape.sources) words[s] = type == FLOAT32 ? load32(task[s].address + at) : load16(task[s].address + at);
+  sum_unrolled(words, shape, type);
+#pragma unroll 1
+  for (const Entry* to = task + shape.sources; to < task + shape.sources + task->destinations; to++) {
+    if (!to->address) continue;
+    if (type == FLOAT32) *(u32*)(to->address + at) = u32(words[0]);
+    else *(u16*)(to->address + at) = u16(words[0]);
+  }
+}
 
 // As load_misaligned, but whole words need no call, so that all sources' loads are in flight at once.
 INLINE Vector load_last(u64 address, u32 bytes) {
@@ -95,6 +113,8 @@ OUTLINE u32 sum_loosely(Warp warp, LooseSum sum) {
 // The host has made sure that `is_unrolled` holds, and that every fold has up to WAYS sources of one
 // level and one width.
 struct SumFold {
+  static const bool HAS_ALIGNED_LOOP = true;
+
   static INLINE void run(Warp& warp, const Entry* task, bool is_even, const Reduction& reduction, u32 divisor) {
     const bool aligned = is_even || is_aligned(task);
     u32 body = 0;
@@ -104,6 +124,6 @@ struct SumFold {
       else if (task->sources <= 4) sum_aligned<4>(warp, {task, reduction.data_type, divisor, aligned}, body);
       else sum_aligned<8>(warp, {task, reduction.data_type, divisor, aligned}, body);
     }
-    if (body < task->bytes) warp.turn = sum_loosely(warp, LooseSum{task, reduction.data_type, divisor, body});
+    if (!is_even && body < task->bytes) warp.turn = sum_loosely(warp, LooseSum{task, reduction.data_type, divisor, body});
   }
 };

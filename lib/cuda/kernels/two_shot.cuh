@@ -17,35 +17,6 @@ INLINE Vector without_blanks(Vector v) { return Vector{v.x - (v.x == BLANK), v.y
 static_assert(2 * TWO_SHOT_THREADS <= ONE_SHOT_THREADS, "a meeting has that many packets");
 INLINE u32 voucher_at(const Meeting<OneCall>& meeting, u32 hop) { return meeting.packet_at(hop * TWO_SHOT_THREADS + thread_index()); }
 
-// At most 16 of `bytes`, at any address. The whole call waits for the one thread that comes here, so it
-// makes all its loads at once.
-INLINE Vector load_end(u64 address, u32 bytes) {
-  u32 words[4] = {};
-#pragma unroll
-  for (u32 i = 0; i < 16; i++) words[i / 4] |= (i < bytes ? load8_cached(address + i) : 0) << 8 * (i % 4);
-  return Vector{words[0], words[1], words[2], words[3]};
-}
-
-INLINE void store_end(u64 address, u32 bytes, Vector v) {
-  const u32 words[4] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-  for (u32 i = 0; i < 15; i++)
-    if (i < bytes) store8_plain(address + i, words[i / 4] >> 8 * (i % 4));
-}
-
-// The same where the address and `bytes` are multiples of 4. Then edges need no branch, and skews no splicing.
-INLINE Vector load_words(u64 address, i32 bytes) {
-  const u32* const words = (const u32*)address;
-  return Vector{bytes > 0 ? words[0] : 0, bytes > 4 ? words[1] : 0, bytes > 8 ? words[2] : 0, bytes > 12 ? words[3] : 0};
-}
-
-INLINE void store_words(u64 address, i32 bytes, Vector v) {
-  const u32 words[4] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-  for (i32 i = 0; i < 4; i++)
-    if (4 * i < bytes) ((u32*)address)[i] = words[i];
-}
-
 INLINE Shape shape_of(const OneShot& args, u32 ways) { return Shape{args.context.ranks, ways, args.reduction.operation == AVG ? args.context.ranks : 0}; }
 
 // A thread's part of a tile, which is ROWS rows of each of RANKS shares. SUMS is whether `is_unrolled` holds.
@@ -87,7 +58,7 @@ template <u32 RANKS, bool SUMS> struct Tile {
       return;
     }
     if ((u32(args.input) | args.input_stride | two_shot.input_bytes) % 4 == 0) {
-      EACH(ranks, v[j] = load_words(args.input + in_input(rank, 0) + down, two_shot.input_bytes - in_input(rank, down)))
+      EACH(ranks, v[j] = read_vector<u32>(args.input + in_input(rank, 0) + down, two_shot.input_bytes - in_input(rank, down)))
       return;
     }
     // A misaligned load reads up to 15 bytes past its vector.
@@ -104,7 +75,7 @@ template <u32 RANKS, bool SUMS> struct Tile {
       EACH(ranks, v[j] = splice(v[j], next[j], (args.input + in_input(rank, 0)) % 16))
     }
     if (last == 0) return;
-    const Vector end = load_end(args.input + last, two_shot.input_bytes - last);
+    const Vector end = read_vector<u8>(args.input + last, two_shot.input_bytes - last);
     EACH(ranks, if (in_input(rank, down) == last) v[j] = end)
   }
 
@@ -116,7 +87,7 @@ template <u32 RANKS, bool SUMS> struct Tile {
     if (ends_within(two_shot.plain_output)) {
       EACH(ranks, store128_plain(args.output + in_output(rank, 0) + down, v[j]))
     } else if ((u32(args.output) | two_shot.input_bytes | args.bytes) % 4 == 0) {
-      EACH(ranks, store_words(args.output + in_output(rank, 0) + down, rest(rank, down), v[j]))
+      EACH(ranks, write_vector<u32>(args.output + in_output(rank, 0) + down, rest(rank, down), v[j]))
     } else if (args.output % 16) {
       EACH(ranks, if (rest(rank, down) > 0) store_misaligned(args.output + in_output(rank, down), rest(rank, down), v[j]))
     } else {
@@ -124,7 +95,7 @@ template <u32 RANKS, bool SUMS> struct Tile {
       u32 last = 0, bytes = 0;
       EACH(ranks, if (rest(rank, down) >= 16) store128_plain(args.output + in_output(rank, 0) + down, v[j]);
            else if (rest(rank, down) > 0) end = v[j], last = in_output(rank, down), bytes = rest(rank, down))
-      if (bytes) store_end(args.output + last, bytes, end);
+      if (bytes) write_vector<u8>(args.output + last, bytes, end);
     }
   }
 

@@ -270,10 +270,13 @@ impl Geometry {
         let (blocks, tile) = (self.one_shot_blocks as usize, self.two_shot_tile_bytes());
         // Only buffers in device memory are blanked. They hold a second hop's results too.
         let buffer = if maps_peers { self.two_shot_buffer_bytes as usize } else { 0 };
+        // Passes overrate what more ranks cost the kernel for sums, whose threads load from all at once.
+        let more_ranks = if self.ranks <= WAYS { self.ranks.saturating_sub(3) } else { 0 };
+        let for_ranks = 450.0 * f64::from(more_ranks);
         Kernels {
             one_shot: KernelCost {
                 message_bytes: [8 * blocks * self.one_shot_words() as usize, 0],
-                head_start: 5000.0,
+                head_start: 5000.0 + for_ranks,
                 // Half of every packet is flags.
                 slowdown: 2.1,
             },
@@ -283,7 +286,7 @@ impl Geometry {
                 // Whatever is received is also blanked.
                 slowdown: 1.15,
             },
-            general_fold: FoldCost { head_start: 2300.0, slowdown: 1.8 },
+            general_fold: FoldCost { head_start: 2300.0 - for_ranks, slowdown: 1.8 },
         }
     }
 

@@ -138,6 +138,8 @@ shared! {
     const UNEVEN = 64;
     /// Every call goes into the journal, and not only those that take long.
     const TIMES_EVERY_CALL = 128;
+    /// Some block of this rank's buffers starts within a vector.
+    const SKEWED = 256;
     /// What [`Fingerprint::of_block`] sets in the second word, besides the size.
     const OF_BLOCK = (Fingerprint([0; 2]).of_block(0).0[0] >> 32) as u32;
 

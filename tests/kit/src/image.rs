@@ -37,18 +37,25 @@ impl Image {
     /// alignments, come from `layout`.
     pub fn new(cases: &[Case], rank: usize, ranks: usize, layout: &mut Rng) -> Self {
         let mut image = Self { bytes: Vec::new(), rank, ranks, placed: Vec::new() };
-        cases.iter().for_each(|&case| image.place(case, layout));
+        cases.iter().for_each(|&case| image.place(case, None, layout));
         image
     }
 
-    fn place(&mut self, case: Case, layout: &mut Rng) {
+    /// The image of one call whose buffers start `skew` bytes past an aligned address.
+    pub fn with_skew(case: Case, rank: usize, ranks: usize, skew: usize, layout: &mut Rng) -> Self {
+        let mut image = Self::new(&[], rank, ranks, layout);
+        image.place(case, Some(skew), layout);
+        image
+    }
+
+    fn place(&mut self, case: Case, skew: Option<usize>, layout: &mut Rng) {
         let (rank, call) = (self.rank, case.call(ptr::null(), ptr::null_mut(), self.rank));
         let [read, written] = case.counts(rank, self.ranks).map(|counts| {
             Vec::from_iter(counts.into_iter().map(|count| count * case.data_type.size()))
         });
         let mut reserve = |bytes| {
             let skews = [0, 0, case.data_type.size() * layout.usize(..16), layout.usize(..64)];
-            let start = self.reserve(bytes, skews[layout.usize(..4)]);
+            let start = self.reserve(bytes, skew.unwrap_or(skews[layout.usize(..4)]));
             start..start + bytes
         };
         // The blocks of an uneven call lie apart, and those of its output in reverse order.

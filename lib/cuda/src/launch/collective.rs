@@ -13,8 +13,8 @@ use super::{Demand, Launcher, reduction_of};
 use crate::Result;
 use crate::geometry::FEW_RANKS;
 use crate::layout::{
-    Collective, FLAT_WAYS, FlatCollective, GeneralCollective, SEQUENCE_COLLECTIVE, TEAM_THREADS,
-    TurnBarrier, UNEVEN, WAYS, ZERO_COPY, ZERO_COPY_OUTPUT,
+    Collective, FLAT_WAYS, FlatCollective, GeneralCollective, SEQUENCE_COLLECTIVE, SKEWED,
+    TEAM_THREADS, TurnBarrier, UNEVEN, WAYS, ZERO_COPY, ZERO_COPY_OUTPUT,
 };
 use crate::status::words_of;
 use crate::stream::Target;
@@ -84,6 +84,9 @@ impl Launcher {
         context.flags |= if any(at_peers.as_flattened()) { ZERO_COPY } else { 0 };
         context.flags |= if any(&at_peers[1]) { ZERO_COPY_OUTPUT } else { 0 };
         context.flags |= if uneven { UNEVEN } else { 0 };
+        let stride = if bytes > call.block_bytes() { call.block_bytes() as u64 } else { 0 };
+        let is_skewed = !(buffers[0] | buffers[1] | stride).is_multiple_of(16);
+        context.flags |= if is_skewed { SKEWED } else { 0 };
 
         let blocks = channels.min(geometry.blocks);
         let threads = channels.div_ceil(blocks) * TEAM_THREADS;
@@ -94,9 +97,6 @@ impl Launcher {
         let admit = || rig.admission.admit(target, Demand::Collective(blocks));
         let admitted = turn_barrier.is_none().then(admit).transpose()?;
         self.order.before(rig, SEQUENCE_COLLECTIVE, target)?;
-        // The flat fold's kernel is the one to fold buffers that start within a vector.
-        let stride = if bytes > call.block_bytes() { call.block_bytes() as u64 } else { 0 };
-        let is_skewed = !(buffers[0] | buffers[1] | stride).is_multiple_of(16);
         // Senders align a sum's blocks for its output. Among more ranks, that takes longer than the
         // misaligned stores which it spares.
         let aligns = is_skewed
@@ -138,6 +138,7 @@ impl Launcher {
         };
         let sources = program.alike_sources.filter(|_| !uneven);
         let shares_factors = planned.operator != call.operator;
+        // The flat fold's kernel is the one to fold buffers that start within a vector.
         let is_plain = (aligns || !is_skewed) && call.is_plain_sum(folded_ranks);
         let sums = !shares_factors && sources.is_some_and(|it| it == 0 || it <= WAYS && is_plain);
         let is_flat = sources.is_some_and(|it| it <= FLAT_WAYS);

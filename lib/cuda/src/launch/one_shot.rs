@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 
 use super::{Launcher, reduction_of};
 use crate::Result;
-use crate::geometry::Geometry;
+use crate::geometry::{FEW_RANKS, Geometry};
 use crate::layout::{
     FOLDS, GeneralOneShot, ONE_SHOT_THREADS, OneShot, READS_BLOCKS, Reduction, STAGE_THREADS,
     SmallCall, SmallCalls, WARP, WAYS, WRITES_BLOCKS,
@@ -15,7 +15,8 @@ use crate::stream::Target;
 
 /// Words for one meeting before another is added: for each rank, and for all of them together.
 const MEETING_WORDS: [u32; 2] = [256, 2048];
-/// Up to so many words from all ranks, a thread for each is done sooner than one thread for all ranks.
+/// Up to so many words from over [`FEW_RANKS`], a thread for each is done sooner than one thread
+/// for all ranks.
 const FEW_WORDS: u32 = 64;
 
 /// A call's meetings, and the words that each moves per peer. They are the same on every rank.
@@ -95,7 +96,7 @@ impl Launcher {
     ) -> Result<()> {
         let (geometry, bytes) = (&self.rig.geometry, call.block_bytes() as u32);
         let (ranks, (blocks, block_words)) = (geometry.ranks, meetings_of(call, geometry));
-        let is_few = ranks > 2 && ranks * bytes.div_ceil(8) <= FEW_WORDS;
+        let is_few = ranks > FEW_RANKS && ranks * bytes.div_ceil(8) <= FEW_WORDS;
         if ranks > WAYS || is_few || call.kind.reduces() && !call.is_plain_sum(ranks) {
             let reduction @ Reduction { scalar, scalar_at, .. } = reduction_of(call);
             let shared = SmallCalls { scalar, scalar_at, ..self.small_calls(target) };

@@ -165,7 +165,7 @@ mod tests {
         let (one, two) = (Some(OneShot), Some(TwoShot));
         for (kind, by_ranks) in [
             (Kind::AllReduce, [[one, two], [one, two], [two, two]]),
-            (Kind::Reduce, [[one, two], [one, two], [two, two]]),
+            (Kind::Reduce, [[one, two], [one, two], [one, two]]),
             (Kind::ReduceScatter, [[one, two], [one, two], [one, two]]),
             (Kind::AllGather, [[one, one], [one, one], [one, None]]),
             (Kind::Broadcast, [[one, one], [one, None], [one, None]]),
@@ -183,6 +183,15 @@ mod tests {
                     .map(|it| kernel(&geometry, &call(it)));
                 assert_eq!(chosen, [one, one, at_64_kib, at_1_mib, None], "{kind} among {ranks}");
             }
+        }
+    }
+
+    #[test]
+    fn a_float_sum_takes_one_shot_for_as_long_as_that_is_faster_on_an_h100() {
+        for (ranks, kib) in [(2, [256, 384]), (3, [128, 192]), (4, [96, 128]), (8, [48, 64])] {
+            let geometry = Geometry::new(Mode::Concurrent, [ranks; 2], Share::H100, 64 / ranks);
+            let chosen = kib.map(|it| kernel(&geometry, &floats(Kind::AllReduce, it << 10)));
+            assert_eq!(chosen, [Some(OneShot), Some(TwoShot)], "among {ranks}");
         }
     }
 

@@ -8,7 +8,7 @@ use allfold::raw::{self, Kind, Operator};
 use allfold::{DataType, ReduceOp};
 use anyhow::{Context, Result, ensure};
 
-use crate::case::{self, Case, RankSet};
+use crate::case::{self, Case, Image, RankSet};
 use crate::ordering::capture;
 use crate::rank::{ARENA_BYTES, Rank, on, run};
 use crate::scale::scaled;
@@ -121,6 +121,32 @@ pub(crate) fn skewed_alike(rank: &mut Rank) -> Result<()> {
         let image =
             case::image(&[case], own, ranks, &mut rank.shared.fork(), rank.own.u64(..1 << 40));
         rank.compare(&image).with_context(|| format!("{case:?}"))?;
+    }
+    Ok(())
+}
+
+/// Float sums and copies on aligned buffers that end within a vector, or that meet a skewed peer.
+pub(crate) fn partly_aligned(rank: &mut Rank) -> Result<()> {
+    let (own, ranks) = (rank.world.rank(), rank.world.size());
+    let kinds =
+        [Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter, Kind::Broadcast, Kind::AllGather];
+    for data_type in [DataType::Float32, DataType::Bfloat16, DataType::Float16] {
+        let (size, bytes) = (data_type.size(), scaled(17 << 20) / ranks.max(2));
+        for (kind, ends_within) in kinds.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+            let tail = if ends_within { rank.shared.usize(1..16 / size) } else { 0 };
+            let (root, skewed) = (rank.shared.usize(..ranks), rank.shared.usize(..ranks));
+            let case = Case {
+                kind,
+                data_type,
+                rank: root,
+                in_place: RankSet::random(&mut rank.shared),
+                seed: rank.own.u64(..1 << 40),
+                ..Case::sum(bytes.next_multiple_of(16) / size + tail)
+            };
+            let skew = if !ends_within && own == skewed { size } else { 0 };
+            let image = Image::with_skew(case, own, ranks, skew, &mut rank.own);
+            rank.compare(&image).with_context(|| format!("{case:?} with a skew of {skew}"))?;
+        }
     }
     Ok(())
 }

@@ -45,6 +45,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("blanks", collectives::blanks),
     ("random", collectives::random_calls),
     ("random", collectives::skewed_alike),
+    ("aligned", collectives::partly_aligned),
     ("random", collectives::scans_and_uneven_calls),
     ("transfers", collectives::transfers),
     ("groups", groups::grouped_differently),
@@ -109,7 +110,7 @@ struct Args {
     layout: Layout,
     ranks: usize,
     /// The checks to run.
-    #[arg(default_values = ["slices", "reductions", "blanks", "random", "transfers", "groups", "registered", "streams", "graphs", "subsets", "signals"])]
+    #[arg(default_values = ["slices", "reductions", "blanks", "aligned", "random", "transfers", "groups", "registered", "streams", "graphs", "subsets", "signals"])]
     checks: Vec<String>,
     /// Gives each run of this many processes a host of its own, so that they meet through proxies.
     #[arg(long)]
