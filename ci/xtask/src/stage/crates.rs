@@ -14,6 +14,7 @@ pub(super) struct Crate {
     /// An SPDX expression.
     pub(super) licence: String,
     pub(super) authors: Vec<String>,
+    pub(super) repository: Option<String>,
     pub(super) folder: PathBuf,
     /// The SHA-256 of its package. allfold's own crates have none.
     pub(super) checksum: Option<String>,
@@ -36,6 +37,7 @@ struct Package {
     version: String,
     license: Option<String>,
     authors: Vec<String>,
+    repository: Option<String>,
     manifest_path: PathBuf,
     checksum: Option<String>,
 }
@@ -67,6 +69,7 @@ pub(super) fn linked(shell: &Shell, selection: &[String]) -> Result<BTreeMap<Id,
         let found = crates.entry(id.clone()).or_insert(Crate {
             licence: licence.replace('/', " OR "),
             authors: package.authors.clone(),
+            repository: package.repository.clone(),
             folder: package.manifest_path.with_file_name(""),
             checksum: lock.get(&id)?.checksum.clone(),
             is_root: false,

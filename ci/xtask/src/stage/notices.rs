@@ -24,8 +24,14 @@ pub(super) fn text(crates: &BTreeMap<Id, Crate>, runtimes: &[(&str, PathBuf)]) -
     let mut users = BTreeMap::<String, Vec<String>>::new();
     for ((name, version), found) in crates.iter().filter(|(_, found)| found.checksum.is_some()) {
         let user = format!("{name} {version} ({})", found.licence);
-        let mut texts: Vec<_> =
-            licence_files(&shell, &found.folder)?.iter().map(|file| read(file)).collect();
+        let mut files = licence_files(&shell, &found.folder)?;
+        // A repository's licence file may be packaged only with the crate at its root.
+        for sibling in crates.values().filter(|other| are_siblings(found, other)) {
+            if files.is_empty() {
+                files = licence_files(&shell, &sibling.folder)?;
+            }
+        }
+        let mut texts: Vec<_> = files.iter().map(|file| read(file)).collect();
         if texts.is_empty() {
             // Only this licence has a text that needs no line from the holder.
             ensure!(
@@ -52,6 +58,10 @@ pub(super) fn text(crates: &BTreeMap<Id, Crate>, runtimes: &[(&str, PathBuf)]) -
     Ok(HEADING.to_owned() + &sections.concat())
 }
 
+fn are_siblings(a: &Crate, b: &Crate) -> bool {
+    a.repository.is_some() && a.repository == b.repository && a.licence == b.licence
+}
+
 /// Those at the top of a package, or in a folder there such as `LICENSES`.
 fn licence_files(shell: &Shell, package: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
@@ -68,7 +78,7 @@ fn licence_files(shell: &Shell, package: &Path) -> Result<Vec<PathBuf>> {
 mod tests {
     use super::*;
 
-    /// A name, a licence, and files with their texts.
+    /// A name, a licence, and files with their texts. A name such as `a-b` is of repository `a`.
     type Package<'a> = (&'a str, &'a str, &'a [(&'a str, &'a str)]);
 
     fn notices(crates: &[Package]) -> Result<String> {
@@ -80,6 +90,7 @@ mod tests {
             let found = Crate {
                 licence: licence.into(),
                 authors: vec![format!("the authors of {name}")],
+                repository: name.split_once('-').map(|(repository, _)| repository.into()),
                 folder,
                 checksum: Some(String::new()),
                 is_root: false,
@@ -103,6 +114,16 @@ mod tests {
             assert!(text.contains(part), "{part} is not in {text}");
         }
         assert!(!text.contains("no licence"));
+    }
+
+    #[test]
+    fn a_crate_shares_the_file_of_one_with_the_same_repository_and_licence() {
+        let root: Package = ("a-root", "MIT", &[("LICENSE", "the terms")]);
+        let text = notices(&[root, ("a-part", "MIT", &[])]).unwrap();
+        assert!(text.contains("a-part 1.0.0 (MIT)\na-root 1.0.0 (MIT)"), "{text}");
+        assert!(notices(&[root, ("a-part", "ISC", &[])]).is_err());
+        assert!(notices(&[root, ("b-part", "MIT", &[])]).is_err());
+        assert!(notices(&[("a", "MIT", root.2), ("b", "MIT", &[])]).is_err());
     }
 
     #[test]
